@@ -1,0 +1,59 @@
+# Each target installs what it needs into a virtual environment of its own, under .venvs/.
+#   make test PYTHON=python3.13    picks the interpreter
+#   make test ARGS="-k matmul"     passes arguments to the demo, the tests or the benchmark
+
+PYTHON ?= python3
+ARGS ?=
+
+TAG := $(shell "$(PYTHON)" -c 'import sys; v = sys.version_info; print("%d.%d" % v[:2] if v >= (3, 11) else "")')
+VENVS := .venvs/$(or $(TAG),none)
+# Each worker holds a JAX runtime, so more than eight would cost more memory than they save time.
+WORKERS ?= $(shell "$(PYTHON)" -c 'import os; print(min(max(os.cpu_count() or 2, 2), 8))')
+# These two can hold OpenBLAS to an older processor's kernels, which would slow NumPy and the other peers.
+FAIR := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE
+# The tests start many processes, which should neither compile the source anew nor spin in BLAS threads.
+TESTING := env -u PYTHONDONTWRITEBYTECODE OPENBLAS_NUM_THREADS=1
+
+# The demo and the linters import too little to repay compiling every module in advance.
+NEEDS_demo := --no-compile --editable .
+NEEDS_test := --editable ".[all]" --group test
+NEEDS_lint := --no-compile --editable ".[all]" --group lint
+NEEDS_bench := --editable ".[all]" --group bench
+
+.PHONY: help demo test lint bench bench-quick clean
+
+help:
+	@echo "make demo         multiply matrices larger than the memory budget, and check the product"
+	@echo "make test         run the tests"
+	@echo "make lint         check style and types"
+	@echo "make bench        time ooc and its peers"
+	@echo "make bench-quick  the same at small sizes"
+	@echo "make clean        remove the virtual environments and build products"
+
+demo: $(VENVS)/demo/installed
+	$(VENVS)/demo/bin/python examples/demo.py $(ARGS)
+
+test: $(VENVS)/test/installed
+	$(TESTING) $(VENVS)/test/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+
+lint: $(VENVS)/lint/installed
+	$(VENVS)/lint/bin/python -m ruff check .
+	$(VENVS)/lint/bin/python -m ruff format --check .
+	$(VENVS)/lint/bin/python -m mypy
+
+bench: $(VENVS)/bench/installed
+	$(FAIR) $(VENVS)/bench/bin/python -m bench $(ARGS)
+
+bench-quick: $(VENVS)/bench/installed
+	$(FAIR) $(VENVS)/bench/bin/python -m bench --quick $(ARGS)
+
+clean:
+	rm -rf .venvs build dist ooc.egg-info
+
+# pip has had --group since 25.1.
+$(VENVS)/%/installed: pyproject.toml
+	@test -n "$(TAG)" || { echo "ooc needs Python 3.11 or later, which '$(PYTHON)' is not. Name one: make PYTHON=python3.13 ..." >&2; exit 1; }
+	"$(PYTHON)" -m venv $(@D)
+	$(if $(findstring --group,$(NEEDS_$*)),$(@D)/bin/python -m pip install --quiet "pip>=25.1")
+	$(@D)/bin/python -m pip install --quiet $(NEEDS_$*)
+	@touch $@
