@@ -1,0 +1,1 @@
+"""Stored arrays: readers, writers, and the commit that makes a result whole or absent."""

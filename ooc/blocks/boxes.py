@@ -1,0 +1,48 @@
+"""Boxes of an array, and the grids that cut them."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+Shape = tuple[int, ...]
+# Every slice has an integer start and stop within the array, and no step.
+Box = tuple[slice, ...]
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def whole_box(shape: Sequence[int]) -> Box:
+    return tuple(slice(0, size) for size in shape)
+
+
+def box_at(origin: Sequence[int], shape: Sequence[int]) -> Box:
+    return tuple(slice(start, start + size) for start, size in zip(origin, shape, strict=True))
+
+
+def box_shape(box: Box) -> Shape:
+    return tuple(side.stop - side.start for side in box)
+
+
+def corner(array: np.ndarray, shape: Iterable[int]) -> np.ndarray:
+    """A view of at most `shape` from the start of `array`, even if it has no axes."""
+    key: tuple = (*map(slice, shape), ...)
+    return array[key]
+
+
+def cells(box: Box, cell: Shape) -> Iterator[tuple[Shape, Box, Box]]:
+    """For each cell that `box` meets, in C order: its index, and the overlap in the cell and in the box."""
+    per_axis = []
+    for side, size in zip(box, cell, strict=True):
+        if side.stop <= side.start:
+            return
+        overlaps = []
+        for index in range(side.start // size, ceil_div(side.stop, size)):
+            low, high = max(side.start, index * size), min(side.stop, (index + 1) * size)
+            in_cell = slice(low - index * size, high - index * size)
+            overlaps.append((index, in_cell, slice(low - side.start, high - side.start)))
+        per_axis.append(overlaps)
+    for parts in itertools.product(*per_axis):
+        yield tuple(p[0] for p in parts), tuple(p[1] for p in parts), tuple(p[2] for p in parts)

@@ -1,0 +1,136 @@
+"""File-system steps whose effect must be whole, or must outlast a power cut."""
+
+import ctypes
+import errno
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any
+
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_AT_FDCWD = -100
+# RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS.
+_EXCHANGE = 2
+_SYNC_FILE_RANGE_WRITE = 2
+_SYNC_THREADS = 8
+UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+
+
+@contextmanager
+def opened(path: str, flags: int) -> Iterator[int]:
+    """A descriptor. Errors on it name the file, which the system's own do not."""
+    descriptor = os.open(path, flags, 0o666)
+    try:
+        yield descriptor
+    except OSError as error:
+        if error.errno and error.filename is None:
+            error.filename = path
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def write_at(descriptor: int, data: Any, offset: int) -> int:
+    """Write all of a buffer of bytes, and return the offset of its end."""
+    view = memoryview(data)
+    while view:
+        # At a size limit the system writes a part and raises only on the next call.
+        count = os.pwrite(descriptor, view, offset)
+        view, offset = view[count:], offset + count
+    return offset
+
+
+def start_writeback(descriptor: int, offset: int = 0, count: int = 0) -> None:
+    """Ask the disk to begin on a range (by default, all), so that a later sync has little to wait for."""
+    if hasattr(_LIBC, "sync_file_range"):
+        span = ctypes.c_int64(offset), ctypes.c_int64(count)
+        _LIBC.sync_file_range(descriptor, *span, _SYNC_FILE_RANGE_WRITE)
+
+
+def sync_path(path: str) -> None:
+    """Make a file's bytes, or a folder's entries, durable."""
+    with opened(path, os.O_RDONLY) as descriptor:
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # Some network and FUSE file systems cannot sync a folder.
+            if error.errno not in UNSUPPORTED:
+                raise
+
+
+def sync_paths(paths: Sequence[str]) -> None:
+    """`sync_path` for each. Requests that wait together share the disk's flushes."""
+    if len(paths) < 2 * _SYNC_THREADS:
+        return _sync_each(paths)
+    with ThreadPoolExecutor(_SYNC_THREADS, thread_name_prefix="ooc-sync") as pool:
+        list(pool.map(_sync_each, [paths[i::_SYNC_THREADS] for i in range(_SYNC_THREADS)]))
+
+
+def _sync_each(paths: Sequence[str]) -> None:
+    for path in paths:
+        sync_path(path)
+
+
+def write_file(path: str, *pieces: Any) -> None:
+    """Create or empty a file and fill it, without waiting for the disk."""
+    with opened(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC) as descriptor:
+        offset = 0
+        for piece in pieces:
+            offset = write_at(descriptor, piece, offset)
+        start_writeback(descriptor)
+
+
+def exchange(first: str, second: str) -> bool:
+    """Swap two paths in one step. False, with nothing changed, where the file system cannot."""
+    a, b = os.fsencode(first), os.fsencode(second)
+    if sys.platform == "darwin":
+        failed = _LIBC.renamex_np(a, b, _EXCHANGE)
+    elif hasattr(_LIBC, "renameat2"):
+        failed = _LIBC.renameat2(_AT_FDCWD, a, _AT_FDCWD, b, _EXCHANGE)
+    else:
+        return False
+    # Sandboxes answer EPERM to calls they do not know, and a real lack of rights stops a rename too.
+    if failed and (code := ctypes.get_errno()) not in (*UNSUPPORTED, errno.EPERM):
+        raise OSError(code, os.strerror(code), second)
+    return not failed
+
+
+def remove(path: str) -> None:
+    """Delete a file, link or folder, if it exists."""
+    with suppress(FileNotFoundError):
+        if os.path.isdir(path) and not os.path.islink(path):
+            shutil.rmtree(path)
+        else:
+            os.unlink(path)
+
+
+def make_folders(path: str) -> list[str]:
+    """Create an absolute `path` with its parents, and return those that were missing, deepest first."""
+    missing = []
+    while not os.path.lexists(path):
+        missing.append(path)
+        path = os.path.dirname(path)
+    for folder in reversed(missing):
+        with suppress(FileExistsError):
+            os.mkdir(folder)
+    return missing
+
+
+def remove_if_empty(folders: list[str]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            os.rmdir(folder)
+
+
+def file_stats(path: str) -> Iterator[os.stat_result]:
+    """The status of every file at or under `path`. Links are not followed."""
+    with suppress(FileNotFoundError):
+        if os.path.islink(path) or not os.path.isdir(path):
+            yield os.lstat(path)
+            return
+        with os.scandir(path) as entries:
+            for entry in entries:
+                yield from file_stats(entry.path)

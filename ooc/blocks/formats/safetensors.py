@@ -1,0 +1,71 @@
+"""Safetensors files, and the index of a model that is sharded over several."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ooc.blocks.dtypes import BFLOAT16
+from ooc.blocks.formats.collection import Collection, inside
+from ooc.blocks.formats.flat import FlatReader
+from ooc.blocks.formats.limits import MAX_METADATA_BYTES, MalformedError, checked_shape, parse_json
+from ooc.blocks.formats.places import Place
+from ooc.blocks.reader import Reader
+
+_DTYPES = {
+    "BOOL": np.dtype(bool),
+    "BF16": BFLOAT16,
+    "C64": np.dtype("<c8"),
+    **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
+    **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+}
+
+
+def is_safetensors(start: bytes) -> bool:
+    """There is no signature, only a length and then a JSON object."""
+    return start[8:9] == b"{" and start[9:10] in b'"} \n' and b"\0" in start[:8]
+
+
+def safetensors_collection(place: Place) -> Collection:
+    version = place.version()
+    with place.open() as blob:
+        length = int.from_bytes(blob.read(0, 8), "little")
+        if length > min(version.size - 8, MAX_METADATA_BYTES):
+            raise MalformedError(
+                f"{place.name} is truncated or malformed: it claims a safetensors header of {length} bytes."
+            )
+        tensors = parse_json(blob.read(8, length), f"The header of {place.name}")
+    tensors.pop("__metadata__", None)
+
+    def member(key: str) -> Reader | None:
+        if key not in tensors:
+            return None
+        name = f"{key!r} in {place.name}"
+        match tensors[key]:
+            case {"dtype": str(label), "shape": sides, "data_offsets": [int(start), int(stop)]} if start >= 0:
+                pass
+            case _:
+                raise MalformedError(f"{name} has a malformed entry in the header.")
+        if label not in _DTYPES:
+            raise TypeError(f"{name} has dtype {label[:20]}, which ooc does not support. Convert it to BF16.")
+        dtype = _DTYPES[label]
+        shape = checked_shape(sides, dtype.itemsize, name)
+        if stop - start != np.prod(shape, dtype=np.int64) * dtype.itemsize:
+            raise MalformedError(f"{name} is malformed: {stop - start} bytes do not make the shape {shape}.")
+        return FlatReader(place, version, 8 + length + start, shape, dtype, name=name)
+
+    return Collection(place.name, lambda group: inside(tensors, group), member)
+
+
+def index_collection(place: Place, files: Mapping[str, Any]) -> Collection:
+    """`files` is the index's "weight_map", from each tensor to the file beside it that holds it."""
+
+    def member(key: str) -> Reader | None:
+        if key not in files:
+            return None
+        filename = files[key]
+        if not isinstance(filename, str) or not filename or {"", ".."} & set(filename.split("/")):
+            raise MalformedError(f"{place.name} puts {key!r} in {filename!r}, which is not a file beside it.")
+        return safetensors_collection(place.parent().child(filename)).select(key)
+
+    return Collection(place.name, lambda group: inside(files, group), member)

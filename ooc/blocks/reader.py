@@ -1,0 +1,75 @@
+"""What the engine needs from a stored array."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from ooc.blocks.boxes import Box, Shape
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What reading costs, as far as the planner needs to know."""
+
+    # The unit of storage, in C order within: a chunk, or the whole shape for a flat file.
+    cell: Shape
+    # Whether touching a cell costs all of it, as when it is compressed.
+    whole: bool = False
+    # Bytes that one call of `read` may allocate, besides a buffer no larger than its `out`.
+    workspace: int = 0
+    # Seconds that a request waits for its first byte. Set for remote stores, which then get many
+    # calls of `read` at once.
+    latency: float = 0.0
+    # False for values in memory or made on demand, which do not count as bytes read.
+    stored: bool = True
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Several elements to a byte along the last axis, lowest bits first, to be unpacked on the device."""
+
+    raw: "Reader"
+    # The element that each bit pattern stands for: four values mean two bits each.
+    values: tuple[int, ...]
+
+    @property
+    def per_byte(self) -> int:
+        return 8 // (len(self.values) - 1).bit_length()
+
+
+class Reader(ABC):
+    """An immutable array that can be read a box at a time.
+
+    Readers pickle, serve many threads at once, and hold no file open between reads.
+    """
+
+    shape: Shape
+    # In native byte order, whatever is stored.
+    dtype: np.dtype
+    layout: Layout
+    # How errors and plans refer to it, such as "'b.zarr'".
+    name: str
+    # Equal tokens mean equal values. It names the version too, so a replaced store gets another.
+    token: str
+    # `Array.chunks`, in the order of the reader's own axes.
+    chunks: Shape | None = None
+    # Whether users see the axes reversed. Column-major data is read as its row-major transpose and
+    # turned on the device, which is many times faster than on the host.
+    transposed: bool = False
+    packing: Packing | None = None
+
+    @abstractmethod
+    def read(self, box: Box, out: np.ndarray) -> None:
+        """Fill `out`, which has the box's shape and may be strided. The box is not empty."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise if the data is no longer the version that was opened. Runs before and after a job."""
+
+    @abstractmethod
+    def fingerprint(self) -> str | None:
+        """A digest that is the same in every process and changes with the values; None if there is none."""
+
+    def paths(self) -> tuple[str, ...]:
+        """The local files or folders that a process must see in order to read this."""
+        return ()

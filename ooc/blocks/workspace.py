@@ -1,0 +1,33 @@
+"""Where a running job keeps its spills and its place."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+
+from ooc.blocks.boxes import Shape
+from ooc.blocks.sink import Sink
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Every stage before `stage` is finished, and so are its first `tasks` tasks."""
+
+    stage: int
+    tasks: int
+    # Small intermediate results and the states of unfinished folds. Names are safe as file names.
+    arrays: dict[str, np.ndarray]
+
+
+class Workspace(ABC):
+    @abstractmethod
+    def spill(self, name: str, shape: Shape, dtype: np.dtype, chunks: Shape) -> Sink:
+        """A place for an intermediate result. In a resumed job it keeps what was written under `name`."""
+
+    @abstractmethod
+    def drop(self, name: str) -> None:
+        """Free a spill that nothing will read again, if it exists."""
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Record `checkpoint` durably. All that it covers has been synced. Only resumable plans call this."""
+        raise NotImplementedError(f"{type(self).__name__} keeps no checkpoints.")

@@ -1,0 +1,1 @@
+"""The sinks: what turns blocks of values into the files or objects of an array."""
