@@ -1,0 +1,159 @@
+"""The four kinds of kernel that an `Apply` node can hold.
+
+A kernel is a frozen dataclass of plain parameters: its `repr` goes into digests, equal kernels share
+compiled code, and it pickles. Its methods are traced by JAX, with 64-bit types on. It does no I/O.
+
+Tiles at the edge of an array are padded with arbitrary values. The engine drops those along the
+result's axes; a fold hides those along its folded axes with `Tile.mask`.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+Labels = tuple[int, ...]
+# Any pytree of arrays.
+State = Any
+# One array, or a tuple with one for each dtype of the node.
+Results = Any
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The piece of an `Apply` node that one call of its kernel covers.
+
+    Axes carry integer labels. The result's are 0, 1, ..., in order; higher ones belong to operands only.
+    """
+
+    # For each operand, the label of each axis, and its type.
+    labels: tuple[Labels, ...]
+    dtypes: tuple[np.dtype, ...]
+    # For each label, the tile's extent, padding included.
+    sizes: tuple[int, ...]
+    ndim: int
+    scanned: int | None = None
+    platform: str = "cpu"
+    precision: str = "highest"
+    # For labels along which this tile may be padded, the extent of real values (a traced scalar).
+    extents: Mapping[int, Any] = field(default_factory=dict)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The result's shape."""
+        return self.sizes[: self.ndim]
+
+    def operand_shape(self, operand: int = 0) -> tuple[int, ...]:
+        return tuple(self.sizes[label] for label in self.labels[operand])
+
+    def folded_axes(self, operand: int = 0) -> tuple[int, ...]:
+        """The operand's axes that the result lacks."""
+        return tuple(axis for axis, label in enumerate(self.labels[operand]) if label >= self.ndim)
+
+    def count(self) -> Any:
+        """How many real positions the folded axes hold."""
+        return math.prod(
+            self.extents.get(label, self.sizes[label]) for label in range(self.ndim, len(self.sizes))
+        )
+
+    def mask(self, x: jax.Array, fill: Any, operand: int = 0) -> jax.Array:
+        """`x`, shaped like the operand, with `fill` in the padding of folded axes. Free on full tiles."""
+        for axis in self.folded_axes(operand):
+            if (label := self.labels[operand][axis]) in self.extents:
+                real = lax.broadcasted_iota(np.int32, x.shape, axis) < self.extents[label]
+                x = jnp.where(real, x, jnp.asarray(fill, x.dtype))
+        return x
+
+    def align(self, x: jax.Array, labels: Sequence[int], wanted: Sequence[int] | None = None) -> jax.Array:
+        """`x`, whose axes have `labels`, arranged to broadcast against `wanted` (by default, the result)."""
+        wanted = range(self.ndim) if wanted is None else wanted
+        x = jnp.transpose(x, [labels.index(label) for label in wanted if label in labels])
+        return jnp.expand_dims(x, [axis for axis, label in enumerate(wanted) if label not in labels])
+
+
+class Kernel:
+    # Whether the kernel follows `Tile.labels` wherever the axes that are neither folded, scanned nor
+    # whole stand, and however many there are. Reshapes then pass through it to its operands.
+    any_rank: ClassVar[bool] = False
+
+    @property
+    def name(self) -> str:
+        """What plans and errors call it."""
+        return type(self).__name__.lower()
+
+    @property
+    def resumable(self) -> bool:
+        """Whether `repr` identifies the computation in every process."""
+        return True
+
+    def seconds(self, tile: Tile) -> float:
+        """A rough time for one tile on a small CPU. Only its ratio to the time of I/O matters."""
+        return 3e-10 * max(math.prod(tile.operand_shape(i)) for i in range(len(tile.labels)))
+
+    def scratch(self, tile: Tile) -> int:
+        """Bytes of temporaries for one tile, besides one copy each of operands, state and results."""
+        return 0
+
+    def compiler_options(self, tile: Tile) -> dict[str, Any]:
+        """XLA's options that make this tile faster; None for one that other kernels must leave alone."""
+        return {}
+
+
+class Elementwise(Kernel, ABC):
+    """Each element of the result depends on the same element of each operand."""
+
+    any_rank = True
+
+    @abstractmethod
+    def __call__(self, *operands: jax.Array) -> Results:
+        """All operands have one shape, which says nothing about the node's."""
+
+
+class Map(Kernel, ABC):
+    """A function of tiles that span the node's `whole` labels, and independent along the others."""
+
+    @abstractmethod
+    def __call__(self, tile: Tile, *operands: jax.Array) -> Results: ...
+
+
+class Fold(Kernel, ABC):
+    """A reduction over the labels that the result lacks, a tile at a time."""
+
+    # Whether exchanging two operands, with their labels, leaves the result the same.
+    commutes: ClassVar[bool] = False
+
+    @abstractmethod
+    def init(self, tile: Tile) -> State:
+        """The state of nothing: the identity of `combine`."""
+
+    @abstractmethod
+    def step(self, tile: Tile, state: State, *operands: jax.Array) -> State:
+        """Take in one tile. Shapes and types stay as `init` gave them.
+
+        With several folded labels tiles do not arrive in C order, so ties need explicit positions.
+        """
+
+    @abstractmethod
+    def combine(self, first: State, second: State) -> State:
+        """Join the states of two parts of the folded axes."""
+
+    @abstractmethod
+    def finish(self, tile: Tile, state: State) -> Results: ...
+
+
+class Scan(Kernel, ABC):
+    """A function that carries a state along the label `Tile.scanned`, from its start."""
+
+    @abstractmethod
+    def init(self, tile: Tile) -> State: ...
+
+    @abstractmethod
+    def step(self, tile: Tile, carry: State, *operands: jax.Array) -> tuple[State, Results]: ...

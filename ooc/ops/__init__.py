@@ -1,0 +1,1 @@
+"""NumPy's functions as graph builders, with their kernels."""

@@ -1,0 +1,143 @@
+"""The options of a job, and where their defaults come from."""
+
+import functools
+import os
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, fields
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import psutil
+
+from ooc.units import parse_bytes
+
+_configured: ContextVar[Mapping[str, Any]] = ContextVar("ooc_config", default=MappingProxyType({}))
+# Asking the system takes longer than a small job, so an answer serves for this long.
+_BUDGET_SECONDS = 0.1
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """Checked options. `None` leaves the choice to the executor."""
+
+    memory: int | None = None
+    device: str | tuple[str, ...] | None = None
+    device_memory: int | None = None
+    executor: Any = None
+    scratch: str | None = None
+    progress: bool | None = None
+    precision: str = "highest"
+    storage_options: Mapping[str, Any] | None = None
+
+    @property
+    def budget(self) -> int:
+        """`memory`, or else half of what this process could take now."""
+        return self.memory or _default_budget(int(time.monotonic() / _BUDGET_SECONDS))
+
+
+@functools.lru_cache(maxsize=1)
+def _default_budget(moment: int) -> int:
+    return rounded_down(available_memory() // 2)
+
+
+def rounded_down(nbytes: int) -> int:
+    """To four binary digits, so that repeated jobs get the same plan and the same kernels."""
+    dropped = max(nbytes.bit_length() - 4, 0)
+    return max(nbytes >> dropped << dropped, 1)
+
+
+NAMES = tuple(field.name for field in fields(Options))
+
+
+def resolve(given: Mapping[str, Any]) -> Options:
+    """The options of one call: its arguments, then `config`, then the environment."""
+    environment = {
+        name: value
+        for name in NAMES
+        if name != "storage_options" and (value := os.environ.get(f"OOC_{name.upper()}"))
+    }
+    chosen = {**_configured.get(), **_checked(given)}
+    try:
+        return Options(**_checked({k: v for k, v in environment.items() if k not in chosen}), **chosen)
+    except ValueError as error:
+        raise ValueError(f"An OOC_* environment variable is wrong: {error}") from None
+
+
+@contextmanager
+def _configure(options: Mapping[str, Any]) -> Iterator[None]:
+    token = _configured.set({**_configured.get(), **options})
+    try:
+        yield
+    finally:
+        _configured.reset(token)
+
+
+def config(**options: Any) -> Any:
+    """A context manager that sets default options for the current thread.
+
+    The options are `memory`, `device`, `device_memory`, `executor`, `scratch`, `progress`,
+    `precision` and `storage_options`. `OOC_MEMORY` and its like set them from the environment.
+    """
+    return _configure(_checked(options))
+
+
+def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    for name in given:
+        if name not in NAMES:
+            raise TypeError(f"Unknown option {name!r}. The options are {', '.join(NAMES)}.")
+    return {name: _checked_value(name, value) for name, value in given.items() if value is not None}
+
+
+def _checked_value(name: str, value: Any) -> Any:
+    if name in ("memory", "device_memory"):
+        return parse_bytes(value, name)
+    if name == "device":
+        # A jax.Device does not pickle, and its name finds it again.
+        return tuple(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    if name == "scratch":
+        return os.fspath(value)
+    if name == "progress":
+        switch = _SWITCHES.get(str(value).lower())
+        if switch is None:
+            raise ValueError(f"progress={value!r} is not a switch. Pass True or False.")
+        return switch
+    if name == "precision" and value not in ("highest", "fast"):
+        raise ValueError(f'precision={value!r} is unknown. Pass "highest" or "fast".')
+    return value
+
+
+def available_memory() -> int:
+    """What the machine has free, or less where a container or batch job sets a limit."""
+    return min([psutil.virtual_memory().available, *_cgroup_headroom()])
+
+
+def _cgroup_headroom(
+    root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
+) -> Iterator[int]:
+    try:
+        memberships = [line.split(":", 2) for line in own.read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, group in memberships:
+        if not controllers:
+            base, limit_file, held_key = root, "memory.max", "anon"
+        elif "memory" in controllers.split(","):
+            base, limit_file, held_key = root / "memory", "memory.limit_in_bytes", "total_rss"
+        else:
+            continue
+        relative = Path(group.lstrip("/"))
+        for folder in (base / part for part in (relative, *relative.parents)):
+            try:
+                limit = int((folder / limit_file).read_text())
+                # The usage file would count the page cache, which gives way on demand.
+                usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            except (OSError, ValueError):
+                continue
+            yield max(limit - int(usage.get(held_key, 0)), 2)
