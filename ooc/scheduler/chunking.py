@@ -1,0 +1,52 @@
+"""The chunks of results and spills, where the user has not chosen them."""
+
+import math
+
+from ooc.blocks.boxes import Shape, ceil_div
+
+# Sides double, so chunks come out between an eighth of this and this: about 4 MiB.
+LARGEST_CHUNK = 7 * 2**20
+_MOST_PADDING = 1.13
+
+
+def default_chunks(shape: Shape, itemsize: int, limit: int = LARGEST_CHUNK) -> Shape:
+    """Sides that are powers of two, or a whole short axis, and equal on equal axes."""
+
+    def chunks(side: int) -> Shape:
+        return tuple(_fitted(max(size, 1), side) for size in shape)
+
+    side = 1
+    while side < max(shape, default=1) and math.prod(chunks(2 * side)) * itemsize <= limit:
+        side *= 2
+    return chunks(side)
+
+
+def _fitted(size: int, side: int) -> int:
+    """Zarr stores edge chunks whole, so an axis just longer than a side gets a shorter one."""
+    if size <= side:
+        return size
+    shortest = max(side // 8, 1)
+    while side > shortest and ceil_div(size, side) * side > size * _MOST_PADDING:
+        side //= 2
+    return side
+
+
+def spill_chunks(shape: Shape, itemsize: int, tile: Shape, wanted: Shape | None) -> Shape:
+    """Chunks that the writer's `tile` covers whole, no longer than the tile that the reader wants."""
+    chunks = [max(length, 1) for length in tile]
+
+    def halved(axis: int) -> int | None:
+        if chunks[axis] > 1 and tile[axis] >= shape[axis]:
+            return 1 << ((chunks[axis] - 1).bit_length() - 1)
+        return chunks[axis] // 2 if chunks[axis] % 2 == 0 else None
+
+    for axis, length in enumerate(wanted or ()):
+        if 0 < length < chunks[axis] and (tile[axis] >= shape[axis] or tile[axis] % length == 0):
+            chunks[axis] = length
+    while math.prod(chunks) * itemsize > LARGEST_CHUNK:
+        options = {axis: half for axis in range(len(shape)) if (half := halved(axis))}
+        if not options:
+            break
+        axis = max(options, key=options.__getitem__)
+        chunks[axis] = options[axis]
+    return tuple(chunks)

@@ -1,0 +1,55 @@
+"""What a job asks of an executor, and what the executor tells it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Protocol
+
+from ooc.blocks.reader import Reader
+from ooc.blocks.sink import Sink
+from ooc.blocks.workspace import Workspace
+from ooc.scheduler.machine import Machine
+from ooc.scheduler.stage import Stage
+from ooc.scheduler.stream import Clock, Partial
+
+
+class Observer(Protocol):
+    """What an executor tells the job about a stage, from the thread that called it."""
+
+    clock: Clock
+
+    def advanced(self, steps: float = 1) -> None:
+        """That many more steps of the first phase have run."""
+
+    def finished(self, tasks: int, partial: Callable[[], Partial], writes: Sequence[Future] = ()) -> None:
+        """The first `tasks` tasks are done once `writes` are; `partial` gives the states that they leave."""
+
+
+class Executor(ABC):
+    @abstractmethod
+    def machine(self) -> Machine: ...
+
+    def prepare(  # noqa: B027
+        self, sources: Sequence[Reader], sinks: Sequence[Sink], spills: Workspace | None
+    ) -> None:
+        """Raise, before any work, if a worker cannot reach the job's data."""
+
+    @abstractmethod
+    def run(
+        self,
+        stage: Stage,
+        sinks: Sequence[Sink],
+        machine: Machine,
+        skip: int,
+        partial: Partial,
+        observer: Observer,
+    ) -> None:
+        """Run the tasks of a bound stage after the first `skip`, which left `partial`.
+
+        However it ends, nothing writes to `sinks` afterwards.
+        """
+
+    def close(self) -> None:  # noqa: B027
+        pass

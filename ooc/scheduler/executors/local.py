@@ -1,0 +1,109 @@
+"""Run tasks on the devices of this process."""
+
+from __future__ import annotations
+
+import itertools
+import queue
+import threading
+from collections.abc import Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any
+
+from ooc.blocks.sink import Sink
+from ooc.options import Options
+from ooc.scheduler.devices import free_device_memory
+from ooc.scheduler.executors.base import Executor, Observer
+from ooc.scheduler.executors.parallel import Batch, Dealer, Workers, run_batch
+from ooc.scheduler.machine import Machine
+from ooc.scheduler.stage import Stage
+from ooc.scheduler.stream import Partial, Stream
+
+
+def _machine(devices: Sequence[Any], options: Options) -> Machine:
+    device_memory = options.device_memory or min(free_device_memory(device) or 0 for device in devices)
+    return Machine(
+        options.budget, device_memory or None, devices[0].platform, options.precision, len(devices)
+    )
+
+
+class OneDevice(Executor):
+    def __init__(self, device: Any, options: Options) -> None:
+        self._device, self._options = device, options
+
+    def machine(self) -> Machine:
+        return _machine([self._device], self._options)
+
+    def run(
+        self,
+        stage: Stage,
+        sinks: Sequence[Sink],
+        machine: Machine,
+        skip: int,
+        partial: Partial,
+        observer: Observer,
+    ) -> None:
+        with Stream(stage, sinks, self._device, machine, observer.clock, observer.advanced) as stream:
+            stream.restore(partial)
+            partial.clear()
+            for done, _ in enumerate(stream.run(itertools.islice(stage.tasks(), skip, None)), skip + 1):
+                observer.finished(done, stream.partial, stream.pending_writes())
+
+
+class SeveralDevices(Executor):
+    def __init__(self, devices: Sequence[Any], options: Options) -> None:
+        if len(platforms := sorted({device.platform for device in devices})) > 1:
+            raise ValueError(
+                f"device={options.device!r} mixes {' and '.join(platforms)} devices, and a plan suits only "
+                "one kind. Name devices of one kind."
+            )
+        self._devices, self._options = devices, options
+
+    def machine(self) -> Machine:
+        return _machine(self._devices, self._options)
+
+    def run(
+        self,
+        stage: Stage,
+        sinks: Sequence[Sink],
+        machine: Machine,
+        skip: int,
+        partial: Partial,
+        observer: Observer,
+    ) -> None:
+        workers = _DeviceThreads(stage, sinks, machine, self._devices)
+        Dealer(stage, sinks, machine, workers, observer).run(skip, partial)
+
+
+class _DeviceThreads(Workers):
+    def __init__(self, stage: Stage, sinks: Sequence[Sink], machine: Machine, devices: Sequence[Any]) -> None:
+        self._stage, self._sinks, self._machine = stage, sinks, machine
+        self._threads = {device: ThreadPoolExecutor(1, "ooc-device") for device in devices}
+        self._done: queue.SimpleQueue[Future] = queue.SimpleQueue()
+        self._stopped = threading.Event()
+
+    def names(self) -> list[Any]:
+        return list(self._threads)
+
+    def submit(self, name: Any, batch: Batch) -> Future:
+        future = self._threads[name].submit(
+            run_batch, self._stage, self._sinks, name, self._machine, batch, self._check
+        )
+        future.add_done_callback(self._done.put)
+        return future
+
+    def _check(self) -> None:
+        if self._stopped.is_set():
+            raise CancelledError
+
+    def next_done(self) -> Future:
+        future = self._done.get()
+        future.result()
+        return future
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self.close()
+
+    def close(self) -> None:
+        for thread in self._threads.values():
+            thread.shutdown(cancel_futures=True)

@@ -1,0 +1,124 @@
+"""A plan: the stages of a job, where each value goes, and what it all costs."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ooc.blocks.boxes import Shape, ceil_div
+from ooc.scheduler import describe
+from ooc.scheduler.machine import Machine
+from ooc.scheduler.stage import Stage
+from ooc.scheduler.tile_costs import Target
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where a job puts one result: in host memory, on the device, in one flat file, or in chunks."""
+
+    kind: Literal["memory", "device", "flat", "chunks"]
+    # The chunk or shard, if the user chose it.
+    unit: Shape | None = None
+    compressed: bool = False
+
+
+@dataclass(frozen=True)
+class Value:
+    """An output or an intermediate result."""
+
+    shape: Shape
+    dtype: np.dtype
+    target: Target
+    # The last stage that makes or reads it.
+    last_stage: int
+    # Whether its stage collects it in memory. A small output is then written at the end of the stage,
+    # so that its chunks do not dictate the tasks.
+    held: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    """How a job will run. It is plain data, and its size depends on the stages alone."""
+
+    stages: tuple[Stage, ...]
+    # The outputs come first.
+    values: tuple[Value, ...]
+    output_count: int
+    peak_memory: int
+    machine: Machine
+    resumable: bool
+
+    @property
+    def budget(self) -> int:
+        return self.machine.memory
+
+    @property
+    def bytes_read(self) -> int:
+        return sum(stage.bytes_read for stage in self.stages)
+
+    @property
+    def bytes_written(self) -> int:
+        return sum(stage.bytes_written for stage in self.stages)
+
+    @property
+    def bytes_to_device(self) -> int:
+        """0 where the device computes in host memory."""
+        return sum(stage.tiling.device_bytes for stage in self.stages)
+
+    @property
+    def peak_device_memory(self) -> int:
+        return max((stage.tiling.device_memory for stage in self.stages), default=0)
+
+    @property
+    def seconds(self) -> float:
+        return sum(stage.tiling.seconds for stage in self.stages)
+
+    @property
+    def units(self) -> tuple[Shape | None, ...]:
+        return tuple(value.target.unit for value in self.values[: self.output_count])
+
+    @property
+    def spill_bytes(self) -> int:
+        """The most that spills hold on disk at one time."""
+        changes = [0] * (len(self.stages) + 1)
+        for number, stage in enumerate(self.stages):
+            for value in (self.values[slot] for slot in stage.slots if slot >= self.output_count):
+                if unit := value.target.unit:
+                    nbytes = (
+                        math.prod(map(ceil_div, value.shape, unit)) * math.prod(unit) * value.dtype.itemsize
+                    )
+                    changes[number] += nbytes
+                    changes[value.last_stage + 1] -= nbytes
+        total = peak = 0
+        for change in changes:
+            peak = max(peak, total := total + change)
+        return peak
+
+    @property
+    def spill_files(self) -> int:
+        spills = self.values[self.output_count :]
+        return sum(math.prod(map(ceil_div, v.shape, v.target.unit)) for v in spills if v.target.unit)
+
+    @property
+    def signature(self) -> list:
+        """Everything that decides which task writes what, and with which bits."""
+        tilings = [stage.tiling for stage in self.stages]
+        return [
+            [[list(t.tile), list(t.panel), list(t.order), t.parts] for t in tilings],
+            [list(stage.slots) for stage in self.stages],
+            [[list(v.shape), v.held, list(v.target.unit or ())] for v in self.values],
+            self.machine.parallel,
+        ]
+
+    def __repr__(self) -> str:
+        return describe.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return describe.as_html(self)

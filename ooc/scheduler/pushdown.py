@@ -1,0 +1,166 @@
+"""Move slices, gathers and reshapes from the results of kernels to their operands.
+
+Afterwards they stand on stored arrays, where they only change what is read, or on values that are
+better computed first.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from ooc import graph
+from ooc.graph import Apply, Gather, Node, Reshape, Slice, View
+from ooc.kernel import Elementwise
+
+# Each distinct selection copies the expression under it. Past these bounds the value is computed once.
+_MOST_SELECTIONS = 16
+_MOST_MOVES = 12
+# Merging the rows and columns of a product repeats its operands, which pays only for a thin
+# selection, such as the diagonal.
+_THIN_SELECTION = 200
+
+
+def push_down(roots: Sequence[Node]) -> list[Node]:
+    nodes = graph.walk(roots)
+    if not any(isinstance(node, Slice | Gather | Reshape) for node in nodes):
+        return list(roots)
+    uses = Counter(graph.unview(x)[0] for node in nodes for x in node.operands)
+    selections: dict[Node, dict[Node, list[Node]]] = defaultdict(dict)
+    seen: set[Node] = set()
+
+    def select(wanted: Sequence[Node]) -> None:
+        stack = list(wanted)
+        while stack:
+            selection = graph.unview(stack.pop())[0]
+            if selection not in seen:
+                seen.add(selection)
+                base, moves = graph.unmove(selection)
+                selections[base][selection] = moves
+                stack.extend(move.operands[1] for move in moves if isinstance(move, Gather))
+
+    select(roots)
+    pushed: dict[Node, Node] = {}
+    for node in reversed(nodes):
+        if node in selections:
+            new = _push_all(node, selections.pop(node), uses[node]) if isinstance(node, Apply) else None
+            pushed.update({old: x for old, x in (new or {}).items() if old != x})
+            for call in new.values() if new else [node]:
+                select(graph.unview(call)[0].operands)
+    return _rebuilt(roots, pushed)
+
+
+def _push_all(node: Apply, selections: dict[Node, list[Node]], uses: int) -> dict[Node, Node] | None:
+    """An equivalent of each selection with the kernel outermost, or None to compute `node` as it is."""
+    if len(selections) > _MOST_SELECTIONS + uses or any(len(m) > _MOST_MOVES for m in selections.values()):
+        return None
+    if isinstance(node.kernel, Elementwise):
+        return {selection: _through_elementwise(node, moves) for selection, moves in selections.items()}
+    selected = sum(selection.size for selection in selections)
+    if selected > node.size:
+        return None
+    new = {}
+    for selection, moves in selections.items():
+        x: Node = node
+        for move in moves:
+            x = graph.moved(move, x)
+            outer, axes = graph.unview(x)
+            inner = (
+                outer
+                if isinstance(outer, Apply)
+                else _through(outer, selected * _THIN_SELECTION <= node.size)
+            )
+            if inner is None:
+                return None
+            x = graph.view(inner, axes, x.shape)
+        new[selection] = x
+    return new
+
+
+def _through_elementwise(node: Apply, moves: list[Node]) -> Node:
+    if not moves:
+        return node
+    operands = [graph.view(x, own, node.shape) for x, own in zip(node.operands, node.labels, strict=True)]
+    for move in moves:
+        repeated = [
+            isinstance(move, Gather) and isinstance(x, View) and move.axis not in x.axes for x in operands
+        ]
+        # One operand has to be gathered, because that is what checks the positions.
+        repeated[0] &= not all(repeated)
+        operands = [
+            graph.view(*graph.unview(x), move.shape) if same else graph.moved(move, x)
+            for x, same in zip(operands, repeated, strict=True)
+        ]
+    axes = range(moves[-1].ndim)
+    return graph.apply_many(node.kernel, operands, [axes] * len(operands), axes, node.dtypes)[node.index]
+
+
+def _through(move: Node, may_repeat: bool) -> Node | None:
+    """`move` of a kernel's result, as that kernel on moved operands."""
+    node = move.operands[0]
+    if not isinstance(node, Apply):
+        return None
+    if isinstance(move, Slice):
+        touched = [axis for axis, r in enumerate(move.ranges) if r != range(node.shape[axis])]
+    elif isinstance(move, Gather):
+        touched = [move.axis]
+    else:
+        assert isinstance(move, Reshape)
+        touched = list(range(move.axis, move.axis + move.consumed))
+    if node.scanned in touched and not (isinstance(move, Slice) and _is_prefix(move.ranges[node.scanned])):
+        return None
+    if set(touched) & set(node.whole):
+        return None
+
+    result: list[int] = list(range(node.ndim))
+    operands, labels = list(node.operands), [list(axes) for axes in node.labels]
+    if isinstance(move, Reshape):
+        partly = any(0 < len(set(touched) & set(axes)) < len(touched) for axes in labels)
+        if not node.kernel.any_rank or (partly and not may_repeat):
+            return None
+        made = list(range(len(node.sizes), len(node.sizes) + move.produced))
+        result[move.axis : move.axis + move.consumed] = made
+    for i, (x, axes) in enumerate(zip(node.operands, node.labels, strict=True)):
+        if not set(touched) & set(axes):
+            continue
+        if isinstance(move, Slice):
+            ranges = [move.ranges[label] if label in touched else range(node.sizes[label]) for label in axes]
+            operands[i] = graph.sliced(x, ranges)
+        elif isinstance(move, Gather):
+            operands[i] = graph.gather(x, move.operands[1], axes.index(move.axis))
+        else:
+            at = min(axes.index(label) for label in touched if label in axes)
+            after = [label for label in axes[at:] if label not in touched]
+            order = [*axes[:at], *touched, *after]
+            x = graph.view(x, map(order.index, axes), [node.sizes[label] for label in order])
+            operands[i] = graph.regroup(x, at, len(touched), move.shape[move.axis : move.axis + len(made)])
+            labels[i] = [*axes[:at], *made, *after]
+    sizes = {label: node.sizes[label] for label in node.whole}
+    return graph.apply_many(
+        node.kernel,
+        operands,
+        labels,
+        result,
+        node.dtypes,
+        whole=node.whole,
+        scanned=node.scanned,
+        sizes=sizes,
+    )[node.index]
+
+
+def _is_prefix(positions: range) -> bool:
+    return positions.start == 0 and positions.step == 1
+
+
+def _rebuilt(roots: Sequence[Node], pushed: dict[Node, Node]) -> list[Node]:
+    new: dict[Node, Node] = {}
+    for node in graph.walk(roots, lambda n: [pushed[n]] if n in pushed else n.operands):
+        if node in pushed:
+            new[node] = new[pushed[node]]
+        elif (operands := tuple(new[x] for x in node.operands)) == node.operands:
+            new[node] = node
+        elif isinstance(node, View):
+            new[node] = graph.moved(node, operands[0])
+        else:
+            new[node] = node.with_operands(operands)
+    return [new[root] for root in roots]

@@ -1,0 +1,172 @@
+"""A planned stage, its tasks, and the steps that make up a task."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ooc import graph
+from ooc.blocks.boxes import Box, Shape, ceil_div
+from ooc.blocks.reader import Layout, Reader
+from ooc.graph import Node, Source
+from ooc.scheduler.loops import Tiling
+from ooc.scheduler.structure import Phase, Structure
+
+
+class Pending(Reader):
+    """Stands, in a plan, for the result of an earlier stage."""
+
+    def __init__(self, slot: int, shape: Shape, dtype: np.dtype, layout: Layout) -> None:
+        self.slot, self.shape, self.dtype, self.layout = slot, shape, dtype, layout
+        self.name = self.token = f"value {slot}"
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        raise RuntimeError(f"{self.name} has not been computed.")
+
+    def fingerprint(self) -> None:
+        return None
+
+
+class Task(NamedTuple):
+    # Which panel of each parallel label.
+    panel: Shape
+    # Which part of the split label; None to take only the finishing steps.
+    part: int | None
+    # Whether the states of the parts are finished and written afterwards.
+    finish: bool
+
+
+class Step(NamedTuple):
+    phase: int
+    # Which tile of each label.
+    at: Shape
+    # Whether the phase's state is that of the opposite tile of a symmetric stage, which needs it next.
+    mirrored: bool = False
+
+
+@dataclass(frozen=True, repr=False)
+class Stage:
+    structure: Structure
+    tiling: Tiling
+    inputs: tuple[Node, ...]
+    # Which of the plan's values each result is.
+    slots: tuple[int, ...]
+    bytes_written: int = 0
+
+    @property
+    def bytes_read(self) -> int:
+        return sum(self.tiling.load_bytes)
+
+    @functools.cached_property
+    def counts(self) -> Shape:
+        """The number of tiles along each label."""
+        return tuple(
+            max(ceil_div(size, max(n, 1)), 1)
+            for size, n in zip(self.structure.sizes, self.tiling.tile, strict=True)
+        )
+
+    @functools.cached_property
+    def open_phases(self) -> list[int]:
+        """The phases whose states pass from one part of a panel to the next."""
+        if self.tiling.parts == 1:
+            return []
+        return self.structure.open_phases(self.tiling.order[len(self.structure.parallel)])
+
+    @property
+    def step_count(self) -> float:
+        """How often the first phase runs."""
+        mirror = self.structure.mirror
+        return math.prod(self.counts) * ((1 + 1 / self.counts[mirror[0]]) / 2 if mirror else 1)
+
+    @property
+    def needs(self) -> set[int]:
+        return {reader.slot for reader in graph.readers(self.inputs) if isinstance(reader, Pending)}
+
+    def bound(self, values: Mapping[int, Reader]) -> Stage:
+        """The stage, reading earlier results from `values`."""
+        real: dict[Node, Node] = {
+            node: graph.source(values[node.reader.slot])
+            for node in graph.walk(self.inputs)
+            if isinstance(node, Source) and isinstance(node.reader, Pending)
+        }
+        return replace(self, inputs=tuple(graph.substitute(self.inputs, real))) if real else self
+
+    def tasks(self) -> Iterator[Task]:
+        labels, parts = self.tiling.order[: len(self.structure.parallel)], self.tiling.parts
+        for panel in self._nested(labels, [range(self._panels(label)) for label in labels]):
+            for part in range(parts):
+                yield Task(tuple(panel[label] for label in labels), part, part == parts - 1)
+
+    def steps(self, task: Task) -> Iterator[Step]:
+        order, parallel = self.tiling.order, len(task.panel)
+        panels = [range(i, i + 1) for i in task.panel] + [range(self._panels(x)) for x in order[parallel:]]
+        if task.part is not None:
+            part = list(panels)
+            if (parts := self.tiling.parts) > 1:
+                count = len(panels[parallel])
+                part[parallel] = range(count * task.part // parts, count * (task.part + 1) // parts)
+            for at in self._tiles(order, part):
+                yield from self._descend(0, at)
+        for number in self.open_phases if task.finish else ():
+            phase = self.structure.phases[number]
+            if not phase.is_carry:
+                own = [i for i, label in enumerate(order) if label in phase.labels]
+                for at in self._tiles([order[i] for i in own], [panels[i] for i in own]):
+                    if self.structure.keeps_both_triangles(phase) and (other := self.opposite(at)) != at:
+                        yield from self._descend(number, other)
+                    yield from self._descend(number, at)
+
+    def padded_labels(self, phase: Phase) -> tuple[int, ...]:
+        """The labels that `phase` folds and whose last tile is padded."""
+        children = (self.structure.phases[child] for child in phase.children)
+        folded = {label for child in children if not child.is_carry for label in self.structure.folded(child)}
+        tile, sizes = self.tiling.tile, self.structure.sizes
+        return tuple(label for label in sorted(folded) if self.counts[label] * tile[label] != sizes[label])
+
+    def is_complete(self, phase: int, at: Shape) -> bool:
+        """Whether the step of its parent at `at` is the last to update the state of `phase`."""
+        return all(at[label] == last for label, last in self._last_tiles[phase])
+
+    @functools.cached_property
+    def _last_tiles(self) -> list[list[tuple[int, int]]]:
+        folded = map(self.structure.folded, self.structure.phases)
+        return [[(label, self.counts[label] - 1) for label in labels] for labels in folded]
+
+    def _panels(self, label: int) -> int:
+        return ceil_div(self.counts[label], self.tiling.panel[label])
+
+    def _tiles(self, labels: Sequence[int], panels: Sequence[range]) -> Iterator[Shape]:
+        length, counts = self.tiling.panel, self.counts
+        for at in self._nested(labels, panels):
+            yield from self._nested(
+                labels, [range(at[x] * length[x], min((at[x] + 1) * length[x], counts[x])) for x in labels]
+            )
+
+    def _nested(self, labels: Sequence[int], ranges: Sequence[range]) -> Iterator[Shape]:
+        """Positions for all labels, the last of `labels` fastest, without the upper triangle of a mirror."""
+        at, mirror = [0] * len(self.counts), self.structure.mirror
+        for flat in range(math.prod(map(len, ranges))):
+            for label, positions in zip(reversed(labels), reversed(ranges), strict=True):
+                flat, i = divmod(flat, len(positions))
+                at[label] = positions[i]
+            if not mirror or at[mirror[0]] >= at[mirror[1]]:
+                yield tuple(at)
+
+    def _descend(self, number: int, at: Shape, mirrored: bool = False) -> Iterator[Step]:
+        phases, mirror = self.structure.phases, self.structure.mirror
+        if mirror and phases[number].parent == 0 and at[mirror[0]] > at[mirror[1]]:
+            yield from self._descend(number, self.opposite(at), True)
+        yield Step(number, at, mirrored)
+        for child in phases[number].children:
+            if not phases[child].is_carry and child not in self.open_phases and self.is_complete(child, at):
+                yield from self._descend(child, at)
+
+    def opposite(self, at: Shape) -> Shape:
+        assert self.structure.mirror
+        i, j = self.structure.mirror
+        return tuple(at[j] if label == i else at[i] if label == j else n for label, n in enumerate(at))

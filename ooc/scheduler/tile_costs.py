@@ -1,0 +1,239 @@
+"""What one tile shape costs a stage in time and memory, whatever the order of its loops."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import jax
+
+from ooc.blocks.boxes import Shape, ceil_div
+from ooc.kernel import Elementwise, Fold, Scan
+from ooc.scheduler import machine
+from ooc.scheduler.machine import Machine
+from ooc.scheduler.read_costs import Cost, Profile, read_cost
+from ooc.scheduler.structure import Binding, Call, Phase, Structure, Write, extents
+
+_ELEMENTWISE_SECONDS = 1.5e-10
+# XLA fuses elementwise work, but may keep a few of the values that it needs twice.
+_MOST_SHARED_VALUES = 4
+_MOST_TINY_STEPS = 30_000
+_TINY_STEP_SECONDS = 4e-6
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where one result of a stage goes."""
+
+    # The chunk or shard that must be written whole, if any.
+    unit: Shape | None = None
+    stored: bool = True
+    # One file in C order, where each run of a tile is one write.
+    flat: bool = False
+    compressed: bool = False
+
+
+@dataclass(frozen=True)
+class Problem:
+    structure: Structure
+    inputs: tuple[Profile, ...]
+    targets: tuple[Target, ...]
+    machine: Machine
+    resumable: bool
+
+    @functools.cached_property
+    def writes(self) -> list[tuple[Write, Target]]:
+        return [(w, self.targets[w.result]) for phase in self.structure.phases for w in phase.writes]
+
+
+class LoadCost(NamedTuple):
+    labels: frozenset[int]
+    # The loops of its phase along which its tiles repeat.
+    lacks: frozenset[int]
+    tiles: int
+    nbytes: int
+    cost: Cost
+    # Loads with one family have tiles of the same array and shape, and share those they hold at once.
+    family: tuple[int, Shape]
+    # Whether an earlier load of its phase always has the very same tile.
+    is_twin: bool
+
+
+@dataclass(frozen=True)
+class TileCosts:
+    tile: Shape
+    counts: Shape
+    # For each label, the fewest tiles that make up whole chunks of every result.
+    least_panel: Shape
+    loads: list[LoadCost]
+    # For each phase, the bytes of one tile's state.
+    state_bytes: list[int]
+    seconds: float
+    largest_value: int
+    kernel_bytes: int
+    written_bytes: int
+    staging_bytes: int
+    # Whether the tiles are so small and many that the job is better refused than left to look hung.
+    crawls: bool
+
+
+def tile_costs(problem: Problem, tile: Shape) -> TileCosts:
+    structure, hardware = problem.structure, problem.machine
+    counts = tuple(
+        max(ceil_div(size, max(length, 1)), 1) for size, length in zip(structure.sizes, tile, strict=True)
+    )
+    loads: list[LoadCost] = []
+    state_bytes = [sum(_state_bytes(call, phase, tile) for call in phase.held) for phase in structure.phases]
+    seconds, kernel_bytes, largest, crawls = 0.0, 0, max(state_bytes), False
+    for number, phase in enumerate(structure.phases):
+        seen = set()
+        for load in phase.loads:
+            source, shape = problem.inputs[load.input], load.tile_shape(tile)
+            labels = frozenset(label for label in load.labels if label is not None and counts[label] > 1)
+            place = load.input, shape, tuple(label if label in labels else None for label in load.labels)
+            nbytes, lacks = math.prod(shape) * source.itemsize, phase.labels - labels
+            tiles = math.prod(counts[label] for label in labels)
+            loads.append(
+                LoadCost(labels, lacks, tiles, nbytes, read_cost(source, shape), place[:2], place in seen)
+            )
+            seen.add(place)
+            largest = max(largest, nbytes)
+        if phase.is_carry:
+            continue
+        step_seconds, temporaries, largest_here = _kernel(structure, phase, tile, hardware)
+        steps: float = math.prod(counts[label] for label in phase.labels)
+        if structure.mirror and number == 0:
+            steps *= (1 + 1 / counts[structure.mirror[0]]) / 2
+        if number == 0:
+            reading = sum(load.nbytes for load in loads) * machine.READ_SECONDS_PER_BYTE
+            crawls = steps > _MOST_TINY_STEPS and step_seconds + reading / 4 < _TINY_STEP_SECONDS
+        largest = max(largest, largest_here)
+        if hardware.platform == "cpu":
+            step_seconds += max(largest - machine.LARGEST_CPU_TILE, 0) * machine.FAULT_SECONDS_PER_BYTE
+        else:
+            step_seconds /= machine.ACCELERATOR_SPEEDUP
+        seconds += steps * (step_seconds + machine.STEP_SECONDS)
+        kernel_bytes = max(kernel_bytes, temporaries + sum(state_bytes[child] for child in phase.children))
+
+    least_panel = [1] * len(tile)
+    written_bytes = staging_bytes = 0
+    for write, target in problem.writes:
+        shape, full = extents(write.labels, tile), extents(write.labels, structure.sizes)
+        itemsize = write.dtype.itemsize
+        written_bytes += math.prod(shape) * itemsize
+        seconds += _write_seconds(target, shape, full, itemsize)
+        staged = math.prod(target.unit or shape) * itemsize if target.stored else 0
+        staging_bytes = max(staging_bytes, staged * (3 if target.compressed else 1))
+        for label, unit in zip(write.labels, target.unit or (), strict=False):
+            if label is not None and counts[label] > 1:
+                least_panel[label] = math.lcm(least_panel[label], unit // math.gcd(unit, tile[label]))
+    if structure.mirror:
+        i, j = structure.mirror
+        least_panel[i] = least_panel[j] = math.lcm(least_panel[i], least_panel[j])
+    least = tuple(map(min, least_panel, counts))
+    # Nothing overlaps the first read and the last write.
+    seconds += sum(load.nbytes for load in loads) * machine.READ_SECONDS_PER_BYTE / 2
+    seconds += written_bytes * machine.WRITE_SECONDS_PER_BYTE / 2 * any(t.stored for t in problem.targets)
+    return TileCosts(
+        tile,
+        counts,
+        least,
+        loads,
+        state_bytes,
+        seconds,
+        largest,
+        kernel_bytes,
+        written_bytes,
+        staging_bytes,
+        crawls,
+    )
+
+
+def _write_seconds(target: Target, tile: Shape, shape: Shape, itemsize: int) -> float:
+    nbytes = math.prod(shape) * itemsize
+    if not target.stored or not nbytes:
+        return nbytes * machine.COPY_SECONDS_PER_BYTE
+    seconds = nbytes * machine.WRITE_SECONDS_PER_BYTE
+    tiles = math.prod(map(ceil_div, shape, tile))
+    if target.flat:
+        cut = max((axis for axis in range(len(shape)) if tile[axis] < shape[axis]), default=0)
+        return seconds + tiles * math.prod(tile[:cut]) * machine.RUN_SECONDS * 2
+    if target.unit is None:
+        return seconds + tiles * machine.CHUNK_WRITE_SECONDS
+    # A tile that is not one chunk is copied into chunks, piece by piece.
+    pieces = math.prod(map(ceil_div, shape, map(min, tile, target.unit)))
+    copying = 0 if tile == target.unit else nbytes * machine.COPY_SECONDS_PER_BYTE + pieces * 2e-5
+    return seconds + copying + math.prod(map(ceil_div, shape, target.unit)) * machine.CHUNK_WRITE_SECONDS
+
+
+def _state_bytes(call: Call, phase: Phase, tile: Shape) -> int:
+    """A state grows in proportion to the tile along its phase's loops, so one probe serves every tile."""
+    looped = [label for label in call.binding[: call.ndim] if label in phase.labels]
+    probe = tuple(
+        1 if label is None or label in looped or own == call.scanned or own >= call.ndim else tile[label]
+        for own, label in enumerate(call.binding)
+    )
+    anonymous = replace(call, args=(), binding=tuple(range(len(probe))))
+    return _probed_state_bytes(anonymous, probe) * math.prod(extents(looped, tile))
+
+
+@functools.lru_cache(maxsize=512)
+def _probed_state_bytes(call: Call, sizes: Shape) -> int:
+    kernel = call.kernel
+    assert isinstance(kernel, Fold | Scan)
+    with jax.enable_x64(True):
+        state = jax.eval_shape(lambda: kernel.init(call.tile(sizes, "cpu", "highest")))
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+
+
+def _kernel(structure: Structure, phase: Phase, tile: Shape, hardware: Machine) -> tuple[float, int, int]:
+    """The time of one step, its temporaries, and its largest value."""
+
+    def elements(labels: Binding) -> int:
+        return math.prod(tile[label] for label in set(labels) if label is not None)
+
+    folds = [
+        call for child in phase.children if not (p := structure.phases[child]).is_carry for call in p.held
+    ]
+    spans: list[Binding] = [load.labels for load in phase.loads]
+    spans += [call.binding[: call.ndim] for call in phase.held]
+    uses = Counter(ref[0] for call in (*phase.calls, *folds) for ref in call.args)
+    seconds, scratch, shared = 0.0, 0, [0]
+    # One copy of each unpacked load, each finished fold, and each operand of a kernel that XLA does not fuse.
+    copies = {
+        (i, 0): elements(load.labels) * load.dtype.itemsize
+        for i, load in enumerate(phase.loads)
+        if load.packed
+    }
+    for i, call in enumerate(phase.held, len(phase.loads)):
+        copies[i, 0] = elements(spans[i]) * sum(dtype.itemsize for dtype in call.dtypes)
+    for number, call in enumerate((*phase.calls, *folds)):
+        itemsize = sum(dtype.itemsize for dtype in call.dtypes)
+        if isinstance(call.kernel, Elementwise):
+            spans.append(tuple({label for ref in call.args for label in spans[ref[0]]}))
+            seconds += elements(spans[-1]) * _ELEMENTWISE_SECONDS
+            if uses[len(spans) - 1] > 1:
+                shared.append(elements(spans[-1]) * itemsize)
+            continue
+        own = call.tile(tile, hardware.platform, hardware.precision)
+        spans.append(call.binding[: call.ndim])
+        seconds += call.kernel.seconds(own)
+        scratch += call.kernel.scratch(own)
+        for i, ref in enumerate(call.args):
+            copies[ref] = math.prod(own.operand_shape(i)) * call.operand_dtypes[i].itemsize
+        if number < len(phase.calls):
+            copies[len(spans) - 1, -1] = (
+                math.prod(own.shape) * itemsize * (2 if isinstance(call.kernel, Fold) else 1)
+            )
+    written = [elements(write.labels) * write.dtype.itemsize for write in phase.writes]
+    seconds += sum(written) * machine.COPY_SECONDS_PER_BYTE
+    # The copies that XLA is sure to make, which it allocates as one block.
+    block = sum(nbytes for ref, nbytes in copies.items() if ref[0] >= len(phase.loads) + len(phase.held))
+    block += sum(elements(call.binding[: call.ndim]) * call.dtypes[0].itemsize for call in folds)
+    if hardware.platform == "cpu" and block > machine.LARGEST_REUSED_BLOCK:
+        seconds += block * machine.FAULT_SECONDS_PER_BYTE
+    temporaries = scratch + sum(copies.values()) + sum(sorted(shared)[-_MOST_SHARED_VALUES:])
+    return seconds, temporaries, max([0, *copies.values(), *written, *shared])
