@@ -1,0 +1,92 @@
+"""What the rest of the bridge needs to know about a jaxpr's equations."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import os
+import site
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+from ooc.blocks.boxes import Shape
+from ooc.blocks.dtypes import checked_dtype
+from ooc.graph import Node
+
+Equation = Any
+# From an equation and its operands to its results, or to None if this form of it cannot be tiled.
+Rule = Callable[..., Node | Sequence[Node] | None]
+
+# A primitive without a rule runs whole, in JAX, if each operand and result is under this many bytes.
+SMALL_BYTES = 4 * 2**20
+
+_LIBRARIES = tuple(
+    os.path.join(folder, "")
+    for folder in (
+        sysconfig.get_path("stdlib"),
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        os.path.dirname(jax.__file__),
+        os.path.dirname(os.path.dirname(__file__)),
+    )
+)
+
+
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def node_type(aval: Any) -> tuple[Shape, np.dtype]:
+    """The shape and type of the node that stands for a JAX value. A PRNG key is held as its raw data."""
+    if is_key(aval):
+        aval = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(aval.shape, aval.dtype))
+    return tuple(map(int, aval.shape)), checked_dtype(aval.dtype, "A value in the function given to ooc.jit")
+
+
+def result_shape(equation: Equation) -> Shape:
+    return tuple(map(int, equation.outvars[0].aval.shape))
+
+
+def result_dtype(equation: Equation) -> np.dtype:
+    return node_type(equation.outvars[0].aval)[1]
+
+
+def values_of(equation: Equation) -> list[Any]:
+    """The abstract values of the operands, then of the results."""
+    return [variable.aval for variable in (*equation.invars, *equation.outvars)]
+
+
+def bytes_of(aval: Any) -> int:
+    return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
+
+
+def is_small(equation: Equation) -> bool:
+    return all(bytes_of(aval) < SMALL_BYTES for aval in values_of(equation))
+
+
+def nested(equation: Equation) -> Iterator[Equation]:
+    """The equations in the bodies of a loop, a branch or a call, at any depth."""
+    for jaxpr in jaxprs_in_params(equation.params):
+        for inner in jaxpr.eqns:
+            yield inner
+            yield from nested(inner)
+
+
+def is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or file.startswith("<frozen")
+
+
+def user_line(callers: Sequence[Equation]) -> str:
+    """Where the user wrote the last of `callers`, each of which stands in the body of the one before."""
+    stacks = [e.source_info.traceback.frames for e in callers if e.source_info.traceback is not None]
+    # JAX reuses the trace of a nested jit, so the frames outside that trace may be of an earlier call.
+    own = [itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, s) for s in stacks]
+    for frame in itertools.chain(*reversed(own), *stacks[:1]):
+        if not is_library(frame.file_name):
+            return f"{frame.file_name}:{frame.line_num}"
+    return "an unknown line"

@@ -1,0 +1,82 @@
+"""Put a command's facts, or its error, into words for a terminal or into JSON for a script."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ooc.units import format_bytes
+
+Facts = dict[str, Any]
+
+_SHAPES = ("shape", "chunks", "shards")
+_AMOUNTS = ("nbytes", "bytes_read", "bytes_written", "bytes_freed", "peak_memory", "budget")
+# What the library raises on purpose, with a message that stands by itself.
+_EXPECTED = (OSError, ValueError, TypeError, MemoryError, ImportError, NotImplementedError)
+# The library's errors name Python's arguments. A space before each keeps this out of paths.
+_AS_FLAGS = (
+    (r"overwrite=True", "--overwrite"),
+    (r"""(memory|device|executor|scratch|compressor|key)=(["'])(.*?)\2""", r"--\1 \3"),
+    (r"(chunks|shards|scratch|executor|key)=(?=[\s:.,]|$)", r"--\1"),
+    (r"pass shape= and dtype=", "use ooc.open(path, shape=, dtype=) in Python"),
+)
+
+
+def as_json(facts: Facts) -> str:
+    return json.dumps(facts, default=_plain)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
+
+
+def as_text(facts: Facts) -> str:
+    """A line for each fact. Text of several lines, and lists of records, follow as they are and as tables."""
+    pairs, blocks = [], []
+    for name, value in facts.items():
+        if isinstance(value, str) and "\n" in value:
+            blocks.append(value)
+        elif isinstance(value, list) and value and isinstance(value[0], Mapping):
+            columns = list(dict.fromkeys(column for record in value for column in record))
+            rows = [[_shown(column, record.get(column)) for column in columns] for record in value]
+            blocks.append(_table([columns, *rows]))
+        elif value is not None:
+            pairs.append([name.replace("_", " "), _shown(name, value)])
+    return "\n\n".join(filter(None, [_table(pairs), *blocks]))
+
+
+def _table(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _shown(name: str, value: Any) -> str:
+    if value is None:
+        return "-"
+    if name in _SHAPES:
+        return str(tuple(value))
+    if name in _AMOUNTS:
+        return format_bytes(value)
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, list | tuple):
+        return ", ".join(map(str, value)) or "none"
+    return str(value)
+
+
+def one_line(text: str) -> str:
+    return " ".join(line.strip() for line in text.splitlines() if line.strip())
+
+
+def error_text(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        text = error.strerror + ("" if error.filename is None else f": {str(error.filename)!r}")
+    else:
+        text = str(error)
+    if not (text and isinstance(error, _EXPECTED)):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+    for pattern, flag in _AS_FLAGS:
+        text = re.sub(rf"(?<!\S){pattern}", flag, text)
+    return one_line(text)

@@ -1,0 +1,118 @@
+"""Principal components of genotypes, and the projection of other samples on them."""
+
+import operator
+import warnings
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import ooc
+from ooc.array import Array
+from ooc.genomics.genotypes import Genotypes, check, float_type, sample_ids, taken
+from ooc.genomics.matching import match, named_by
+from ooc.genomics.relationship import relationship, scaled, scaling_frequency, shared_calls
+from ooc.genomics.results import collected
+from ooc.genomics.tables import TableLike
+from ooc.options import resolve
+
+# Up to here, the relationship matrix costs less than the passes that an iteration makes over the calls.
+_FEW_SAMPLES = 8192
+
+
+class Components:
+    """`values` and unit-length `vectors` (samples x k) of the relationship matrix, largest first.
+
+    `loadings` is the lazy variants x k `z.T @ vectors / sqrt(variants * values)`.
+    """
+
+    def __init__(
+        self, gt: Genotypes, p: np.ndarray, mean_impute: bool, values: np.ndarray, vectors: np.ndarray
+    ) -> None:
+        self.values, self.vectors = values, vectors
+        self.samples, self.variants = sample_ids(gt), gt.variants
+        self._gt, self._p, self._mean_impute = gt, p, mean_impute
+        # A component whose value is rounding error has no direction among the variants.
+        real = values > values[0] * np.finfo(values.dtype).eps
+        self._inverse_singular = (1 / np.sqrt(np.where(real, values * gt.shape[1], np.inf))).astype(
+            values.dtype
+        )
+        self.loadings: Array = scaled(gt.calls, p, values.dtype).T @ (vectors * self._inverse_singular)
+
+    def __repr__(self) -> str:
+        return f"<{len(self.values)} principal components of {len(self.samples)} samples>"
+
+    def project(self, other_gt: Genotypes, **options: Any) -> np.ndarray:
+        """Other samples' coordinates on the scale of `vectors`, which the original samples get back.
+
+        Variants are matched by id and alleles, and scaled by the original frequencies. Those that
+        `other_gt` lacks count as missing calls.
+        """
+        check(other_gt)
+        ours, calls, dtype = np.arange(len(self.variants)), other_gt.calls, self.values.dtype
+        if not other_gt.variants.equals(self.variants):
+            found = match(named_by(self.variants), other_gt.variants, lambda _: "The projected genotypes")
+            if not len(found.rows):
+                raise ValueError("The projected genotypes share no variant, by id and alleles, with the PCA.")
+            if found.skipped:
+                warnings.warn(
+                    f"The projected genotypes lack {len(ours) - len(found.rows)} of the PCA's {len(ours)} "
+                    "variants, which count as missing calls.",
+                    stacklevel=2,
+                )
+            ours, calls = found.rows, taken(calls, found.variants, 1)
+            calls = ooc.where(found.flipped & (calls >= 0), 2 - calls, calls)
+        z = scaled(calls, self._p[ours], dtype)
+        if self._mean_impute:
+            self.loadings = ooc.persist(self.loadings, **options)
+            coordinates = z @ taken(self.loadings, ours, 0) * self._inverse_singular
+        else:
+            original = taken(self._gt.calls, ours, 1)
+            related = z @ scaled(original, self._p[ours], dtype).T / shared_calls(calls, original, dtype)
+            coordinates = related @ (self.vectors * self._inverse_singular**2 * len(self.variants))
+        return collected([coordinates], options)[0]
+
+
+def pca(
+    gt: Genotypes,
+    k: int,
+    *,
+    mean_impute: bool = True,
+    freq: TableLike | None = None,
+    dtype: DTypeLike = np.float32,
+    **options: Any,
+) -> Components:
+    """The top `k` eigenpairs of `grm(gt, mean_impute=mean_impute)`, as `plink2 --pca`.
+
+    With `mean_impute` the samples x samples matrix is not needed, and is formed only if it is small.
+    """
+    check(gt)
+    dtype, k = float_type(dtype), operator.index(k)
+    samples, variants = gt.shape
+    if not 1 <= k <= min(gt.shape):
+        raise ValueError(
+            f"k={k} is impossible for {samples} samples x {variants} variants. Pass 1 to {min(gt.shape)}."
+        )
+    p = scaling_frequency(gt, freq, options)
+    fits = samples**2 * dtype.itemsize <= resolve(options).budget // 4
+    if mean_impute and not (fits and samples <= min(_FEW_SAMPLES, variants)):
+        u, s, _ = ooc.linalg.truncated_svd(scaled(gt.calls, p, dtype), k, **options)
+        vectors, singular = collected([u, s], options)
+        values = singular**2 / variants
+    else:
+        matrix = ooc.persist(relationship(gt, p, mean_impute, dtype), **options)
+        if not mean_impute:
+            _require_shared_calls(gt, collected([ooc.isnan(matrix).sum(1)], options)[0])
+        values, vectors = collected(ooc.linalg.truncated_eigh(matrix, k, **options), options)
+    # Signs are arbitrary, so choose them in a way that does not depend on the budget.
+    vectors = vectors * np.sign(vectors[abs(vectors).argmax(0), np.arange(k)])
+    return Components(gt, p, mean_impute, values, vectors)
+
+
+def _require_shared_calls(gt: Genotypes, undefined: np.ndarray) -> None:
+    if undefined.any():
+        raise ValueError(
+            f"The sample {gt.samples['IID'][undefined.argmax()]!r} shares no called variant with "
+            f"{undefined.max()} samples, so their relationship is undefined. Leave out samples with many "
+            "missing calls, or pass mean_impute=True."
+        )

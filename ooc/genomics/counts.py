@@ -1,0 +1,112 @@
+"""Allele frequencies and missingness."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import ooc
+from ooc.genomics import tables
+from ooc.genomics.genotypes import Counts, Genotypes, check, founders, sample_ids
+from ooc.genomics.matching import Named, match, upper
+from ooc.genomics.results import collected
+from ooc.genomics.tables import TableLike
+from ooc.options import resolve
+
+_FREQUENCY_COLUMNS = ("ID", "REF", "ALT", "ALT_FREQS")
+
+
+def counted(gt: Genotypes, options: Mapping[str, Any]) -> Counts:
+    """The counts of `gt`, from one pass the first time."""
+    check(gt)
+    resolve(options)
+    chosen = founders(gt)
+    if gt._counts is None or not np.array_equal(chosen, gt._founders):
+        # Weights, unlike a subset of the samples, leave the calls packed until they reach the device.
+        groups = np.stack([np.ones_like(chosen), chosen], 1).astype(np.int8)
+        parts = [ooc.matmul(x.T, groups, dtype=np.int32) for x in (gt.calls, gt.calls < 0)]
+        total, missing = (x.T.astype(np.int64) for x in collected(parts, options))
+        alt = total + missing
+        gt._counts = Counts(missing[0], alt[0], chosen.sum() - missing[1], alt[1])
+        gt._founders = chosen
+    return gt._counts
+
+
+def _founder_frequency(counts: Counts) -> np.ndarray:
+    return counts.founder_alt / np.where(counts.founder_calls, 2 * counts.founder_calls, np.nan)
+
+
+def frequency(gt: Genotypes, *, dtype: Any = None, **options: Any) -> pd.DataFrame:
+    """Each variant's ALT frequency among founders, as `plink2 --freq`. It is exact whatever `dtype`."""
+    counts = counted(gt, options)
+    table = gt.variants[["CHROM", "ID", "REF", "ALT"]]
+    return table.assign(ALT_FREQS=_founder_frequency(counts), OBS_CT=2 * counts.founder_calls)
+
+
+def missingness(gt: Genotypes, *, dtype: Any = None, **options: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Missing calls per sample and per variant, as `plink2 --missing`. They are exact whatever `dtype`."""
+    check(gt)
+    missing = gt.calls < 0
+    by_sample, by_variant = collected([missing.sum(axis, dtype=np.int32) for axis in (1, 0)], options)
+
+    def table(ids: pd.DataFrame, counts: np.ndarray, total: int) -> pd.DataFrame:
+        return ids.assign(MISSING_CT=counts.astype(np.int64), OBS_CT=total, F_MISS=counts / total)
+
+    samples, variants = gt.shape
+    return table(sample_ids(gt), by_sample, variants), table(
+        gt.variants[["CHROM", "ID"]], by_variant, samples
+    )
+
+
+def alt_frequency(
+    gt: Genotypes, freq: TableLike | None, options: Mapping[str, Any], among: np.ndarray | None = None
+) -> np.ndarray:
+    """The frequency of each variant, or of those `among`: from `freq` or else counted, and 0.5 if unknown."""
+    check(gt)
+    resolve(options)
+    among = np.arange(gt.shape[1]) if among is None else among
+    if freq is not None:
+        p = _looked_up(gt, freq, among)
+    elif not founders(gt).any():
+        raise ValueError(
+            "No sample is a founder (0 for both parents), so there are no allele frequencies. Pass freq=, "
+            'or count every sample by setting gt.samples[["PAT", "MAT"]] = "0" after opening.'
+        )
+    elif 8 * len(among) < gt.shape[1]:
+        # A score of a few variants should not read all the others.
+        p = _founder_frequency(counted(gt[:, among], options))
+    else:
+        p = _founder_frequency(counted(gt, options))[among]
+    return np.nan_to_num(p, nan=0.5)
+
+
+def _looked_up(gt: Genotypes, freq: TableLike, among: np.ndarray) -> np.ndarray:
+    keys = ("id", "ref", "alt", "altfreqs")
+    with tables.opened(freq, "freq", lambda found: found.issuperset(keys), _FREQUENCY_COLUMNS, "") as table:
+        *texts, number = (table.keys.index(key) for key in keys)
+        rows = table.read(texts, [number])
+    (ids, ref, alt), values = rows.texts.values(), rows.numbers[:, 0]
+    if (wrong := (values < 0) | (values > 1)).any():
+        row = int(wrong.argmax())
+        raise ValueError(f"{rows.place(row)}: the frequency {values[row]} is not between 0 and 1.")
+    ours = Named(*(gt.variants[name].to_numpy(object) for name in ("ID", "ALT", "REF")))
+    # The same variants in the same order need no ids.
+    if (
+        np.array_equal(ids, ours.ids)
+        and (upper(alt) == upper(ours.alleles)).all()
+        and (upper(ref) == upper(ours.others)).all()
+    ):
+        return values[among]
+    ours = Named(*(column[among] for column in ours[:3]))  # type: ignore[index]
+    listed = pd.DataFrame({"ID": ids, "REF": ref, "ALT": alt})
+    found = match(ours, listed, lambda _: rows.name, repeats=True)
+    if found.skipped:
+        at = np.setdiff1d(np.arange(len(ours.ids)), found.rows)[0]
+        raise ValueError(
+            f"{rows.name} has no frequency for {sum(found.skipped.values())} variants, such as "
+            f"{ours.ids[at]!r} with the alleles {gt.variants['REF'][among[at]]} and "
+            f"{ours.alleles[at]}. Leave them out with gt[:, mask], or count frequencies on the same "
+            "variants. Those without ids need the same rows in the same order."
+        )
+    return np.where(found.flipped, 1 - values[found.variants], values[found.variants])

@@ -1,0 +1,92 @@
+"""Thin out variants that are in linkage disequilibrium."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import DTypeLike
+
+import ooc
+from ooc.array import Array
+from ooc.genomics.counts import alt_frequency, counted
+from ooc.genomics.genotypes import Genotypes, check, float_type, founders, taken
+from ooc.genomics.results import row_batches
+from ooc.genomics.tables import TableLike
+
+_SHORTEST_BLOCK = 16
+
+
+def ld_prune(
+    gt: Genotypes,
+    *,
+    window: int,
+    r2: float,
+    freq: TableLike | None = None,
+    dtype: DTypeLike = np.float32,
+    **options: Any,
+) -> np.ndarray:
+    """A mask of variants, of which no two at most `window` variants apart on a chromosome exceed `r2`.
+
+    As in `plink2 --indep-pairwise`, r is the correlation over the founders called at both variants, the
+    rarer of two variants goes, and so does a variant that does not vary. The sums are exact whatever `dtype`.
+    """
+    check(gt)
+    float_type(dtype)
+    if operator.index(window) < 1:
+        raise ValueError(f"window={window} holds no pair. Pass a number of variants, such as 50.")
+    if not 0 <= r2 <= 1:
+        raise ValueError(f"r2={r2} is not a squared correlation. Pass a number from 0 to 1, such as 0.2.")
+    chosen = founders(gt)
+    if chosen.sum() < 2:
+        raise ValueError("Linkage is measured among founders (0 for both parents), and there are under two.")
+    p, counts = alt_frequency(gt, freq, options), counted(gt, options)
+    chromosomes = pd.factorize(gt.variants["CHROM"])[0]
+    order = np.lexsort((gt.variants["POS"], chromosomes))
+    chromosomes, rarity = chromosomes[order], -np.minimum(p, 1 - p)[order]
+    keep = ((counts.founder_alt > 0) & (counts.founder_alt < 2 * counts.founder_calls))[order]
+    window = min(window, int(np.bincount(chromosomes).max()) - 1)
+    block = max(window, _SHORTEST_BLOCK)
+
+    links = _links(gt, order, chosen, block, r2)
+    later = 0
+    for batch in row_batches(links, options):
+        for row in np.hstack(batch):
+            # The row covers the previous block and the variant's own.
+            earlier = np.flatnonzero(row) + (later // block - 1) * block
+            earlier = earlier[(earlier >= max(later - window, 0)) & (earlier < later)]
+            if len(earlier) and keep[later]:
+                earlier = earlier[keep[earlier] & (chromosomes[earlier] == chromosomes[later])]
+                for other in earlier[::-1]:
+                    keep[other if rarity[other] > rarity[later] else later] = False
+                    if not keep[later]:
+                        break
+            later += 1
+    mask = np.empty_like(keep)
+    mask[order] = keep
+    return mask
+
+
+def _links(gt: Genotypes, order: np.ndarray, chosen: np.ndarray, block: int, r2: float) -> list[Array]:
+    """Whether each variant exceeds `r2` with each of the previous block of variants, and of its own."""
+    blocks = -(-len(order) // block)
+    # The ends are filled with repeats, whose pairs nobody looks at.
+    places = order[np.clip(np.arange(-block, blocks * block), 0, len(order) - 1)]
+
+    def powers(positions: np.ndarray) -> tuple[Array, Array, Array]:
+        calls = taken(gt.calls, positions, 1).T.reshape(blocks, block, -1)
+        called = (calls >= 0) & chosen
+        g = ooc.where(called, calls, 0)
+        return called.astype(np.int8), g, g * g
+
+    own = powers(places[block:])
+
+    def linked(others: tuple[Array, Array, Array]) -> Array:
+        n, x, y, xx, yy, xy = (
+            ooc.matmul(own[i], others[j].mT, dtype=np.int32).astype(np.float64)
+            for i, j in ((0, 0), (1, 0), (0, 1), (2, 0), (0, 2), (1, 1))
+        )
+        covariance = n * xy - x * y
+        return covariance * covariance > r2 * (n * xx - x * x) * (n * yy - y * y)
+
+    return [x.reshape(-1, block)[: len(order)] for x in (linked(powers(places[:-block])), linked(own))]

@@ -1,0 +1,76 @@
+"""Standardised genotypes and the genetic relationship matrix."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+import ooc
+from ooc.array import Array
+from ooc.genomics.counts import alt_frequency, counted
+from ooc.genomics.genotypes import Genotypes, float_type
+from ooc.genomics.tables import TableLike
+
+
+def scaled(calls: Array, p: np.ndarray, dtype: np.dtype) -> Array:
+    variance = 2 * p * (1 - p)
+    scale = 1 / np.sqrt(np.where(variance > 0, variance, np.inf))
+    # Subtracting the nearest whole number first keeps the digits of a frequency near 1.
+    whole = np.round(2 * p)
+    centred = (calls - whole.astype(np.int8)).astype(dtype) - (2 * p - whole).astype(dtype)
+    return ooc.where(calls < 0, 0, centred * scale.astype(dtype))
+
+
+def shared_calls(first: Array, second: Array, dtype: np.dtype) -> Array:
+    """For each pair of samples, the number of variants called in both."""
+    return ooc.matmul(first >= 0, (second >= 0).T, dtype=np.int32).astype(dtype)
+
+
+def scaling_frequency(gt: Genotypes, freq: TableLike | None, options: Mapping[str, Any]) -> np.ndarray:
+    p = alt_frequency(gt, freq, options)
+    if freq is None:
+        counts = counted(gt, options)
+        lost = ((p == 0) | (p == 1)) & (counts.alt != 2 * p * (gt.shape[0] - counts.missing))
+        if lost.any():
+            warnings.warn(
+                f"{lost.sum()} variants, such as {gt.variants['ID'][lost.argmax()]!r}, vary only among "
+                "non-founders. They cannot be scaled, and count as zero.",
+                stacklevel=3,
+            )
+    return p
+
+
+def relationship(gt: Genotypes, p: np.ndarray, mean_impute: bool, dtype: np.dtype) -> Array:
+    z = scaled(gt.calls, p, dtype)
+    complete = gt._counts is not None and not gt._counts.missing.any()
+    return z @ z.T / (gt.shape[1] if mean_impute or complete else shared_calls(gt.calls, gt.calls, dtype))
+
+
+def standardize(
+    gt: Genotypes, *, freq: TableLike | None = None, dtype: DTypeLike = np.float32, **options: Any
+) -> Array:
+    """The lazy `(g - 2p) / sqrt(2p(1 - p))`, with 0 for a missing call and where p is 0 or 1.
+
+    `options` serve the pass that counts frequencies, if `gt` has not had it and there is no `freq`.
+    """
+    dtype = float_type(dtype)
+    p = scaling_frequency(gt, freq, options)
+    return scaled(gt.calls, p, dtype)
+
+
+def grm(
+    gt: Genotypes,
+    *,
+    mean_impute: bool = False,
+    freq: TableLike | None = None,
+    dtype: DTypeLike = np.float32,
+    **options: Any,
+) -> Array:
+    """The lazy relationship matrix of `plink2 --make-rel`: `z @ z.T` for `z = standardize(gt)`, averaged.
+
+    Each pair is divided by the number of variants called in both, or with `mean_impute` by that of all.
+    """
+    dtype = float_type(dtype)
+    return relationship(gt, scaling_frequency(gt, freq, options), mean_impute, dtype)

@@ -1,0 +1,84 @@
+"""QR factorisation by block Gram-Schmidt, a panel of columns at a time."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal, overload
+
+import numpy as np
+
+import ooc
+from ooc.array import Array
+from ooc.linalg.basis import SQUARES, Space, extend
+from ooc.linalg.operands import adjoint, double, matrix, not_finite
+from ooc.linalg.results import QRResult
+from ooc.linalg.runner import Runner, spans
+
+# Householder's method on the host has this many copies of the matrix at once.
+_HOST_COPIES = 8
+# Beyond this, the eigenproblem of a panel costs more than the passes that it saves.
+_WIDEST_PANEL = 1024
+
+
+@overload
+def qr(a: Any, mode: Literal["reduced", "complete"] = "reduced", **options: Any) -> QRResult: ...
+@overload
+def qr(a: Any, mode: Literal["r"], **options: Any) -> Array: ...
+def qr(a: Any, mode: str = "reduced", **options: Any) -> QRResult | Array:
+    """`q` with orthonormal columns and upper triangular `r`, with `q @ r == a`.
+
+    `mode` is "reduced", "complete" for a square `q`, or "r" for `r` alone. The diagonal of `r` is never
+    negative, so the factors of a matrix of full rank do not depend on the budget.
+    """
+    a, runner = matrix(a, "qr"), Runner("qr", options)
+    if mode not in ("reduced", "complete", "r"):
+        raise ValueError(f'mode={mode!r} is not supported. Pass "reduced", "complete" or "r".')
+    q, r = factor(runner, a, complete=mode == "complete", lazy_q=mode == "r")
+    return r if mode == "r" else QRResult(q, r)
+
+
+def factor(runner: Runner, a: Array, *, complete: bool = False, lazy_q: bool = False) -> QRResult:
+    """With `lazy_q`, the last product that makes `q` is left to whoever uses it."""
+    m, n = a.shape
+    count = m if complete else min(m, n)
+    if not a.size:
+        return QRResult(ooc.eye(m, count, dtype=a.dtype), ooc.zeros((count, n), a.dtype))
+    square = SQUARES * double(a.dtype).itemsize
+    widest = min(max(math.isqrt(runner.budget // (2 * square)), 1), _WIDEST_PANEL)
+    # Products are faster than Householder's method on a matrix that is thin, and not tiny.
+    thin = m > 8 * n and a.size > 2**20
+    if not thin and _HOST_COPIES * m * max(n, count) * double(a.dtype).itemsize <= runner.budget:
+        return _on_host(runner, a, complete)
+    a, space = runner.settled(a), Space(runner, m, a.dtype, on_host=False)
+    width = -(-min(m, n) // -(-min(m, n) // widest))
+    panels = spans(min(m, n), width) + [(n + i, n + j) for i, j in spans(max(count - n, 0), widest)]
+    qs: list[Array] = []
+    rs = []
+    for start, stop in panels:
+        block = a[:, start:stop] if start < n else space.keep(space.noise(stop - start))
+        with runner.holding(square * (stop - start) ** 2):
+            q, along, r = extend(space, space.join(*qs) if qs else None, block)
+            qs.append(q if lazy_q and stop == count else runner.persist(q))
+            if start < n:
+                above = [] if along is None else [along]
+                below = ooc.zeros((count - stop, stop - start), a.dtype)
+                rs.append(ooc.concatenate([*above, runner.persist(r.astype(a.dtype)), below]))
+    q = space.join(*qs)
+    if n > m:
+        rs.append(runner.persist(adjoint(q) @ a[:, m:]))
+        if not runner.compute(ooc.isfinite(rs[-1]).all()):
+            raise not_finite(runner.caller)
+    return QRResult(q, space.join(*rs))
+
+
+def _on_host(runner: Runner, a: Array, complete: bool) -> QRResult:
+    values = runner.compute(a)
+    if not np.isfinite(values).all():
+        raise not_finite(runner.caller)
+    q, r = np.linalg.qr(values, "complete" if complete else "reduced")
+    del values
+    negative = np.flatnonzero(r.diagonal().real < 0)
+    q[:, negative] *= -1
+    r[negative] *= -1
+    with runner.holding(q.nbytes + r.nbytes):
+        return QRResult(runner.persist(q), runner.persist(r))

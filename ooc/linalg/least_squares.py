@@ -1,0 +1,47 @@
+"""Least squares of least norm, through a QR factorisation."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+
+import ooc
+from ooc.array import Array
+from ooc.linalg.gram_schmidt import factor
+from ooc.linalg.operands import adjoint, epsilon, system
+from ooc.linalg.runner import Runner
+from ooc.linalg.singular_values import factor_svd, require_squares
+from ooc.linalg.triangular import solve_by_panels
+
+
+def lstsq(a: Any, b: Any, rcond: float | None = None, **options: Any) -> tuple[Array, Array, int, Array]:
+    """`(x, residuals, rank, s)`, as NumPy gives them: the shortest `x` that minimises `|a @ x - b|`.
+
+    Singular values up to `rcond` times the largest count as zero.
+    """
+    a, b, shape = system(a, b, "lstsq", square=False)
+    runner, (m, n) = Runner("lstsq", options), a.shape
+    require_squares(runner, a, 1)
+    if rcond is None:
+        # NumPy works in double precision whatever the type, and its default grows with the longer side.
+        # In float32 that would discard every column of a matrix with ten million rows.
+        rcond = max(epsilon(np.dtype(float)) * max(m, n), 4 * epsilon(a.dtype) * (a.real.itemsize == 4))
+    cutoff = epsilon(a.dtype) if rcond < 0 else float(rcond)
+    a, b = runner.settled(a), runner.settled(b)
+    q, r = factor(runner, a if m >= n else adjoint(a))
+    s = scipy.linalg.svdvals(runner.compute(r).T, overwrite_a=True)
+    rank = int(np.count_nonzero(s > cutoff * s[:1].sum()))
+    small, c = (r, runner.persist(adjoint(q) @ b)) if m >= n else (adjoint(r), b)
+    if rank == min(m, n):
+        x = solve_by_panels(runner, small, c, lower=m < n)
+    else:
+        u, values, vh = factor_svd(runner, small)
+        x = runner.persist(adjoint(vh[:rank]) @ (adjoint(u[:, :rank]) @ c / values[:rank, None]))
+    if m < n:
+        x = runner.persist(q @ x)
+    residuals = ooc.zeros(0, s.dtype)
+    if rank == n < m:
+        residuals = runner.persist((abs(a @ x - b) ** 2).sum(axis=0))
+    return x.reshape(shape), residuals, rank, runner.persist(s)

@@ -1,0 +1,87 @@
+"""Norms of vectors and matrices. They are lazy, except those that need singular values."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+import ooc
+from ooc.array import Array
+from ooc.blocks.dtypes import is_inexact
+from ooc.linalg.operands import matrix
+from ooc.linalg.runner import Runner
+from ooc.linalg.singular_values import singular_values
+from ooc.linalg.truncated import truncated_svd
+from ooc.options import resolve
+
+# Past this shorter side, iterating for the largest singular value is quicker than finding them all.
+_LONGEST_DIRECT = 512
+
+
+def _sizes(x: Any) -> tuple[Array, np.dtype]:
+    """The absolute values, in a type whose range holds their squares, and the type of the norm."""
+    x = ooc.asarray(x)
+    sizes = abs(x if is_inexact(x.dtype) else x.astype(np.float64))
+    return sizes.astype(np.float32) if sizes.itemsize == 2 else sizes, sizes.dtype
+
+
+def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Array:
+    """The norm of the elements along `axis`, which may be several axes, or all."""
+    if not isinstance(ord, numbers.Real):
+        raise ValueError(f"Invalid norm order {ord!r} for vectors. Pass a number.")
+    (sizes, dtype), along, power = _sizes(x), {"axis": axis, "keepdims": keepdims}, float(ord)
+    if power == math.inf:
+        result = sizes.max(**along, initial=0)
+    elif power == -math.inf:
+        result = sizes.min(**along)
+    elif power == 0:
+        result = (sizes != 0).sum(**along)
+    elif power == 1:
+        result = sizes.sum(**along)
+    elif power == 2:
+        result = ooc.sqrt((sizes * sizes).sum(**along))
+    else:
+        result = (sizes**power).sum(**along) ** (1 / power)
+    return result.astype(dtype)
+
+
+def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro", **options: Any) -> Array:
+    """The norm of each matrix in the last two axes. The orders 2, -2 and "nuc" run when called."""
+    return norm(x, ord, (-2, -1), keepdims, **options)
+
+
+def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, **options: Any) -> Array:
+    """NumPy's `norm`. The matrix orders 2, -2 and "nuc" run when called, with `options`, on one matrix."""
+    x = ooc.asarray(x)
+    resolve(options)
+    if axis is None and ord is None:
+        return vector_norm(x, keepdims=keepdims)
+    axes = tuple(range(x.ndim)) if axis is None else normalize_axis_tuple(axis, x.ndim)
+    if len(axes) == 1:
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=2 if ord is None else ord)
+    if len(axes) != 2:
+        raise ValueError(f"Improper number of dimensions to norm: {len(axes)}. Pass one or two axes.")
+    if ord in (None, "fro", "f"):
+        return vector_norm(x, axis=axes, keepdims=keepdims)
+    if ord in (2, -2, "nuc"):
+        result = _spectral(x, ord, options)
+        return result.reshape(1, 1) if keepdims else result
+    if ord not in (1, -1, math.inf, -math.inf):
+        raise ValueError(f'Invalid norm order {ord!r} for matrices. Pass "fro", "nuc", ±1, ±2 or ±inf.')
+    sizes, dtype = _sizes(x)
+    sums = sizes.sum(axis=axes[abs(ord) != 1], keepdims=True)
+    along = {"axis": axes, "keepdims": keepdims}
+    return (sums.max(**along, initial=0) if ord > 0 else sums.min(**along)).astype(dtype)
+
+
+def _spectral(x: Array, ord: Any, options: dict[str, Any]) -> Array:
+    a, runner = matrix(x, f"norm with ord={ord!r}"), Runner("norm", options)
+    side = min(a.shape)
+    if ord == 2 and (side > _LONGEST_DIRECT or 2 * side * side * a.itemsize > runner.budget):
+        return truncated_svd(a, 1, **options).S[0]
+    s = singular_values(runner, a)
+    return s.min() if ord == -2 else s.max(initial=0) if ord == 2 else s.sum()

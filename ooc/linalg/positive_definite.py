@@ -1,0 +1,62 @@
+"""The Cholesky factor, a panel of columns at a time.
+
+Each panel takes all its updates from the finished ones in one product, so the factor is written once.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError
+from scipy.linalg import get_lapack_funcs
+
+import ooc
+from ooc.array import Array
+from ooc.linalg.operands import adjoint, matrix, not_finite
+from ooc.linalg.runner import Runner, spans
+from ooc.linalg.triangular import PANEL_SQUARES, substitute
+
+
+def cholesky(a: Any, /, *, upper: bool = False, **options: Any) -> Array:
+    """The lower triangular `l` with `l @ l.conj().T == a`, from the lower triangle of `a`.
+
+    With `upper`, the conjugate transpose of that, from the upper triangle.
+    """
+    a, runner = matrix(a, "cholesky", square=True), Runner("cholesky", options)
+    if not a.size:
+        return a
+    a, n = runner.settled(a.T if upper else a), len(a)
+    # Each finished panel, from its diagonal block down to the last row, and the same with the zeros above.
+    panels: list[Array] = []
+    columns = []
+    for start, stop in spans(n, runner.panel_width(a.dtype, PANEL_SQUARES)):
+        top, below = a[start:stop, start:stop], a[stop:, start:stop]
+        if panels:
+            beside = ooc.concatenate([x[: stop - start] for x in panels], axis=1)
+            panels = [x[stop - start :] for x in panels]
+            top = top - beside @ adjoint(beside)
+            below = below - ooc.concatenate(panels, axis=1) @ adjoint(beside)
+        block = _factored(runner.compute(top), start)
+        with runner.holding(block.nbytes):
+            if stop < n:
+                below = runner.persist(substitute(block.conj(), below, lower=True, by_rows=True))
+            top = runner.persist(block)
+        del block
+        panels.append(below)
+        columns.append(ooc.concatenate([ooc.zeros((start, stop - start), a.dtype), top, below]))
+    factor = ooc.concatenate(columns, axis=1)
+    return factor.T if upper else factor
+
+
+def _factored(block: np.ndarray, start: int) -> np.ndarray:
+    # To LAPACK the transpose is in its own order, and so is factored in place.
+    factor, failed = get_lapack_funcs("potrf", [block])(block.T, lower=False, overwrite_a=True, clean=True)
+    if not np.isfinite(factor.diagonal()[: failed or None]).all():
+        raise not_finite("cholesky")
+    if failed:
+        raise LinAlgError(
+            f"Matrix is not positive definite: cholesky failed at row {start + failed - 1} of a. "
+            "Use solve, or add a multiple of the identity, or work in float64."
+        )
+    return factor.T

@@ -1,0 +1,109 @@
+"""Solve triangular systems, a panel of rows at a time."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import lax
+from numpy.linalg import LinAlgError
+
+import ooc
+from ooc import graph
+from ooc.array import Array
+from ooc.kernel import Map, Tile
+from ooc.linalg.operands import Block, adjoint, not_finite, system
+from ooc.linalg.runner import Runner, spans
+
+# A diagonal block is on the host, and several times in the job that divides by it.
+PANEL_SQUARES = 16
+
+
+@dataclass(frozen=True)
+class Substitute(Map):
+    """Solves `t @ x = b`, for each column of `b` or for each of its rows."""
+
+    lower: bool
+    unit_diagonal: bool
+    by_rows: bool
+
+    def __call__(self, tile: Tile, *operands: jax.Array) -> jax.Array:
+        t, b = operands
+        return lax.linalg.triangular_solve(
+            t,
+            b,
+            left_side=not self.by_rows,
+            transpose_a=self.by_rows,
+            lower=self.lower,
+            unit_diagonal=self.unit_diagonal,
+        )
+
+    def seconds(self, tile: Tile) -> float:
+        side = tile.operand_shape(0)[0]
+        return tile.dtypes[0].itemsize * side * (math.prod(tile.shape) / 4e11 + side / 2e9)
+
+    def scratch(self, tile: Tile) -> int:
+        # BLAS takes its operands column by column, so XLA copies them.
+        return tile.dtypes[0].itemsize * (math.prod(tile.operand_shape(0)) + math.prod(tile.shape))
+
+
+def substitute(
+    t: Block, b: Array, *, lower: bool, unit_diagonal: bool = False, by_rows: bool = False
+) -> Array:
+    """The lazy solution of `t @ x = b` for a block `t` that fits in memory, or of `x @ t.T = b` by rows."""
+    given, made = ("ji", "jk") if by_rows else ("ij", "kj")
+    kernel = Substitute(lower, unit_diagonal, by_rows)
+    operands = [ooc.asarray(t)._node, b._node]
+    return Array(graph.apply(kernel, operands, ["ik", given], made, b.dtype, whole="ik"))
+
+
+def minus_product(c: Array, left: list[Array], right: list[Array]) -> Array:
+    """`c`, less the product of panels that stand side by side and panels that stand one above another."""
+    return c - ooc.concatenate(left, axis=1) @ ooc.concatenate(right, axis=0) if right else c
+
+
+def solve_by_panels(runner: Runner, a: Array, b: Array, *, lower: bool, unit_diagonal: bool = False) -> Array:
+    """The persisted solution. The other triangle of `a` is never used."""
+    panels = spans(len(a), runner.panel_width(a.dtype, PANEL_SQUARES))
+    if not b.size:
+        return b
+    solved: list[Array] = []
+    for start, stop in panels if lower else panels[::-1]:
+        known = a[start:stop, :start] if lower else a[start:stop, stop:]
+        rest = minus_product(b[start:stop], [known], solved)
+        x = substitute(a[start:stop, start:stop], rest, lower=lower, unit_diagonal=unit_diagonal)
+        solved.insert(len(solved) if lower else 0, runner.persist(x))
+    return ooc.concatenate(solved)
+
+
+def solve_triangular(
+    a: Any,
+    b: Any,
+    trans: int | str = 0,
+    lower: bool = False,
+    unit_diagonal: bool = False,
+    *,
+    check_finite: bool = True,
+    **options: Any,
+) -> Array:
+    """The `x` for which `a @ x = b`, from the upper triangle of `a`, or the lower. The arguments are SciPy's.
+
+    `trans` is 0 or "N" for `a`, 1 or "T" for its transpose, and 2 or "C" for its conjugate transpose.
+    """
+    a, b, shape = system(a, b, "solve_triangular")
+    runner = Runner("solve_triangular", options)
+    if trans not in (0, 1, 2, "N", "T", "C"):
+        raise ValueError(f'trans={trans!r} is unknown. Pass "N", "T" or "C", or 0, 1 or 2.')
+    if trans not in (0, "N"):
+        a, lower = a.T if trans in (1, "T") else adjoint(a), not lower
+    a, b = runner.settled(a), runner.settled(b)
+    if len(a) and not unit_diagonal:
+        first = runner.compute(ooc.where(a.diagonal() == 0, ooc.arange(len(a)), len(a)).min())
+        if first < len(a):
+            raise LinAlgError(f"Singular matrix: solve_triangular found a zero at a[{first}, {first}].")
+    x = solve_by_panels(runner, a, b, lower=bool(lower), unit_diagonal=bool(unit_diagonal))
+    if check_finite and not runner.compute(ooc.isfinite(x).all()):
+        raise not_finite(runner.caller, "a or b")
+    return x.reshape(shape)

@@ -1,0 +1,158 @@
+"""The leading eigenpairs or singular triplets of a matrix of any size."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ooc.array import Array
+from ooc.linalg.basis import SQUARES, Space, extend
+from ooc.linalg.lanczos import Lanczos
+from ooc.linalg.operands import Block, adjoint, double, epsilon, matrix, not_finite
+from ooc.linalg.results import EighResult, SVDResult
+from ooc.linalg.runner import Runner
+
+# Up to this many blocks across, the Gram matrix costs about as much as three iterations.
+_GRAM_BLOCKS = 32
+# A square, symmetric product does this many blocks' work in the time of one iteration's two thin ones.
+_BLOCKS_PER_ITERATION = 8
+_MOST_HOST_ITERATIONS = 200
+
+
+def truncated_eigh(
+    a: Any, k: int, *, tol: float | None = None, maxiter: int = 200, seed: int = 0, **options: Any
+) -> EighResult:
+    """The `k` algebraically largest eigenvalues of a symmetric or Hermitian matrix, and their vectors.
+
+    Each iteration is one pass over `a`. It stops when `|a v - w v| <= tol |w|` for every pair, or
+    rounding allows no better, and warns after `maxiter`. `tol` is 1e-5 in float32 and 1e-10 in float64.
+    """
+    a, runner = matrix(a, "truncated_eigh", square=True), Runner("truncated_eigh", options)
+    lanczos = Lanczos.fitted(runner, len(a), a.dtype, k, tol, maxiter, seed)
+    space, a = lanczos.space, runner.settled(a)
+
+    def apply(block: Block) -> Block:
+        image = space.keep(a @ block)
+        if not math.isfinite(runner.compute(abs(image).max())):
+            raise not_finite(runner.caller)
+        return image
+
+    def limits(values: np.ndarray) -> np.ndarray:
+        return np.maximum(lanczos.tol * abs(values[:k]), 4 * epsilon(a.dtype) * abs(values).max())
+
+    with runner.holding(lanczos.nbytes):
+        values, vectors, _ = lanczos.run(apply, limits, check_symmetry=True)
+        lanczos.warn_unless_converged(maxiter)
+        vectors = vectors[:, :k] * _phases(space, vectors[:, :k])
+        return EighResult(runner.persist(values[:k].astype(np.finfo(a.dtype).dtype)), runner.persist(vectors))
+
+
+def truncated_svd(
+    a: Any, k: int, *, tol: float | None = None, maxiter: int = 200, seed: int = 0, **options: Any
+) -> SVDResult:
+    """The `k` largest singular values and their vectors, as `(u, s, vh)`.
+
+    Each iteration multiplies a block by `a` and by its transpose. It stops when `|a v - s u| <= tol s`
+    for every triplet, or rounding allows no better, and warns after `maxiter`. `tol` is 1e-5 in float32
+    and 1e-10 in float64.
+    """
+    a, runner = matrix(a, "truncated_svd"), Runner("truncated_svd", options)
+    lanczos = Lanczos.fitted(runner, min(a.shape), a.dtype, k, tol, maxiter, seed)
+    tall, space = a.shape[0] > a.shape[1], lanczos.space
+    wide = runner.settled(a.T if tall else a)
+    with runner.holding(lanczos.nbytes):
+        short = _left_vectors(lanczos, wide, k)
+    lanczos.warn_unless_converged(maxiter)
+    # The values come from `a` itself, and so keep the digits that their squares have lost.
+    held = 3 * short.nbytes * space.on_host + SQUARES * k * k * double(a.dtype).itemsize
+    long_bytes = 6 * wide.shape[1] * k * a.itemsize
+    other = Space(runner, wide.shape[1], a.dtype, on_host=held + long_bytes <= runner.budget // 2, seed=seed)
+    with runner.holding(held + long_bytes * other.on_host):
+        long, _, r = extend(other, None, other.keep(adjoint(wide) @ short))
+        left, s, right = np.linalg.svd(adjoint(r))
+        short = space.keep(space.times(short, left))
+        phases = _phases(space, short)
+        u = runner.persist(short * phases)
+        vh = runner.persist(adjoint(other.times(long, adjoint(right) * phases)))
+        values = runner.persist(s.astype(np.finfo(a.dtype).dtype))
+    return SVDResult(vh.T, values, u.T) if tall else SVDResult(u, values, vh)
+
+
+class _Gram:
+    """Multiplies by `a @ a.T / scale**2`, with a scale that keeps the squares within the range of floats."""
+
+    def __init__(self, a: Array, space: Space) -> None:
+        self._a, self._space, self._checked = a, space, False
+
+    def __call__(self, block: Block | None) -> Block:
+        """`None` stands for the identity."""
+        a, runner = self._a, self._space.runner
+        image = self._space.keep(a @ (adjoint(a) if block is None else adjoint(a) @ block))
+        if self._checked:
+            return image
+        self._checked, limits = True, np.finfo(a.dtype)
+        if math.sqrt(limits.tiny) < runner.compute(abs(image).max()) < math.sqrt(limits.max):
+            return image
+        scale = runner.compute(abs(a).max())
+        if not np.isfinite(scale):
+            raise not_finite(runner.caller)
+        self._a = a / scale if scale else a
+        return self(block)
+
+
+def _left_vectors(lanczos: Lanczos, a: Array, k: int) -> Block:
+    """An orthonormal basis of the `k` leading left singular vectors.
+
+    Squaring hides the values far below the largest. So each round accepts those within reach of its
+    largest, and the next round works orthogonally to them.
+    """
+    space, eps = lanczos.space, epsilon(a.dtype)
+    gram, reach = _Gram(a, space), min(eps / lanczos.tol, 1e-2)
+    start, locked, found, largest = _direct_start(lanczos, gram), None, 0, 0.0
+
+    def limits(values: np.ndarray) -> np.ndarray:
+        squares = np.maximum(values[: k - found], 0)
+        rounding = 4 * eps * math.sqrt(max(largest, squares[0]))
+        if lanczos.iterations_left > 0 and squares[0] > rounding**2:
+            squares = squares[squares >= reach * squares[0]]
+        floor = np.maximum(rounding * (np.sqrt(squares) + rounding), eps * squares[0])
+        return np.maximum(lanczos.tol * squares, floor)
+
+    # Where convergence is slow and the Gram matrix fits, one pass for it saves dozens.
+    gram_bytes, patience = space.length**2 * a.itemsize, math.inf
+    if space.on_host and gram_bytes <= space.runner.free // 2:
+        patience = space.length / (_BLOCKS_PER_ITERATION * lanczos.width)
+    while found < k:
+        values, vectors, count = lanczos.run(gram, limits, start, locked, patience=patience)
+        if not count:
+            inner = replace(lanczos, iterations_left=_MOST_HOST_ITERATIONS)
+            start = inner.run(gram(None).__matmul__, lambda w: limits(w) / 2, vectors, locked).vectors
+            patience = math.inf
+            continue
+        locked = vectors[:, :count] if locked is None else space.join(locked, vectors[:, :count])
+        start = vectors[:, count:] if count < len(values) else None
+        found, largest = found + count, max(largest, values[0])
+    return locked
+
+
+def _direct_start(lanczos: Lanczos, gram: _Gram) -> np.ndarray | None:
+    """The leading eigenvectors of the whole Gram matrix, if that is small: one iteration then checks them."""
+    space, n = lanczos.space, lanczos.space.length
+    nbytes = 5 * n * n * double(space.dtype).itemsize
+    if not (space.on_host and lanczos.width < n <= _GRAM_BLOCKS * lanczos.width):
+        return None
+    if nbytes > space.runner.free // 2:
+        return None
+    vectors = np.linalg.eigh(gram(None).astype(double(space.dtype), copy=False))[1]
+    return vectors[:, ::-1][:, : lanczos.width].astype(space.dtype)
+
+
+def _phases(space: Space, vectors: Block) -> np.ndarray:
+    """The factors that make each column's largest entry positive, whatever the start and the budget."""
+    size = abs(vectors)
+    rows = space.runner.compute(size.argmax(axis=0))
+    leading = space.runner.compute(vectors[rows]).diagonal()
+    return abs(leading) / leading

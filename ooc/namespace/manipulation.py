@@ -1,0 +1,103 @@
+"""Functions that select, reshape, join and rearrange."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from ooc import dependent, graph, subscripts
+from ooc.array import Array, lifted, unwrapped
+from ooc.graph import Node
+from ooc.ops import core, creation, elementwise, indexing, rearranging, shapes
+from ooc.ops.core import Operand, as_node
+
+
+@lifted
+def repeat(x: Operand, repeats: Any, /, axis: int | None = None) -> Node:
+    """`x` with each element along `axis` repeated. Lazy counts are computed now."""
+    return rearranging.repeat(x, subscripts.at_hand(repeats), axis)
+
+
+def _with_axis(x: Operand, axis: int | None) -> tuple[Node, int]:
+    node = shapes.ravel(x) if axis is None else as_node(x)
+    return node, normalize_axis_index(axis or 0, node.ndim)
+
+
+@lifted
+def compress(condition: Operand, a: Operand, axis: int | None = None) -> Node:
+    """The slices of `a` along `axis` at which the vector `condition` holds, which is computed now."""
+    if as_node(condition).ndim != 1:
+        raise ValueError("condition must be a 1-d array")
+    positions = dependent.flatnonzero(condition) if isinstance(condition, Node) else np.flatnonzero(condition)
+    return indexing.take(a, positions, axis)
+
+
+@lifted
+def extract(condition: Operand, arr: Operand) -> Node:
+    """The elements of `arr` at which `condition` holds, which is computed now."""
+    return indexing.take(arr, dependent.flatnonzero(condition))
+
+
+@lifted
+def delete(arr: Operand, obj: Any, axis: int | None = None) -> Node:
+    """`arr` without the slices along `axis` that `obj` names."""
+    x, axis = _with_axis(arr, axis)
+    kept = subscripts.put(creation.ones(x.shape[axis], bool), obj, False)
+    return graph.gather(x, dependent.flatnonzero(kept), axis)
+
+
+def fill_diagonal(a: Array, val: Operand) -> None:
+    """Give the handle `a`, a matrix, a new value with `val`, a scalar or a vector, on its diagonal."""
+    if not isinstance(a, Array):
+        raise TypeError(f"fill_diagonal assigns to an ooc.Array, not to a {type(a).__name__}.")
+    if a.ndim != 2:
+        raise ValueError(f"fill_diagonal takes a matrix, not an array of shape {a.shape}.")
+    values = shapes.ravel(core.as_type(unwrapped(val), a.dtype))
+    if values.size:
+        repeated = rearranging.tile(values, -(-a.shape[1] // values.size))
+        by_column = shapes.along(repeated, 0, slice(a.shape[1]))
+        a._node = elementwise.where(creation.eye(a.shape[0], a.shape[1], dtype=bool), by_column, a._node)
+
+
+broadcast_shapes = core.broadcast_shapes
+concat = concatenate = lifted(shapes.concat)
+transpose = permute_dims = lifted(shapes.transpose)
+
+append = lifted(shapes.append)
+array_split = lifted(shapes.array_split)
+atleast_1d = lifted(shapes.atleast_1d)
+atleast_2d = lifted(shapes.atleast_2d)
+atleast_3d = lifted(shapes.atleast_3d)
+block = lifted(shapes.block)
+broadcast_arrays = lifted(shapes.broadcast_arrays)
+broadcast_to = lifted(shapes.broadcast_to)
+column_stack = lifted(shapes.column_stack)
+dstack = lifted(shapes.dstack)
+expand_dims = lifted(shapes.expand_dims)
+flip = lifted(shapes.flip)
+fliplr = lifted(shapes.fliplr)
+flipud = lifted(shapes.flipud)
+hstack = lifted(shapes.hstack)
+matrix_transpose = lifted(shapes.matrix_transpose)
+moveaxis = lifted(shapes.moveaxis)
+ravel = lifted(shapes.ravel)
+reshape = lifted(shapes.reshape)
+split = lifted(shapes.split)
+squeeze = lifted(shapes.squeeze)
+stack = lifted(shapes.stack)
+swapaxes = lifted(shapes.swapaxes)
+unstack = lifted(shapes.unstack)
+vstack = lifted(shapes.vstack)
+
+diag = lifted(rearranging.diag)
+diagonal = lifted(rearranging.diagonal)
+pad = lifted(rearranging.pad)
+roll = lifted(rearranging.roll)
+rot90 = lifted(rearranging.rot90)
+tile = lifted(rearranging.tile)
+trace = lifted(rearranging.trace)
+tril = lifted(rearranging.tril)
+triu = lifted(rearranging.triu)
+
+take = lifted(indexing.take)
+take_along_axis = lifted(indexing.take_along_axis)

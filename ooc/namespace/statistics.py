@@ -1,0 +1,77 @@
+"""The public forms of reductions, scans, sorting, counting, products and `map_tiles`."""
+
+from ooc import dependent
+from ooc.array import lifted
+from ooc.ops import covariance, custom, products, quantiles, reductions, scans, selection, sorting
+
+all = lifted(reductions.all)
+any = lifted(reductions.any)
+argmax = lifted(reductions.argmax)
+argmin = lifted(reductions.argmin)
+average = lifted(reductions.average)
+count_nonzero = lifted(reductions.count_nonzero)
+max = lifted(reductions.max)
+mean = lifted(reductions.mean)
+min = lifted(reductions.min)
+nanargmax = lifted(reductions.nanargmax)
+nanargmin = lifted(reductions.nanargmin)
+nanmax = lifted(reductions.nanmax)
+nanmean = lifted(reductions.nanmean)
+nanmin = lifted(reductions.nanmin)
+nanprod = lifted(reductions.nanprod)
+nanstd = lifted(reductions.nanstd)
+nansum = lifted(reductions.nansum)
+nanvar = lifted(reductions.nanvar)
+prod = lifted(reductions.prod)
+ptp = lifted(reductions.ptp)
+std = lifted(reductions.std)
+sum = lifted(reductions.sum)
+var = lifted(reductions.var)
+
+cumprod = lifted(scans.cumprod)
+cumsum = lifted(scans.cumsum)
+cumulative_prod = lifted(scans.cumulative_prod)
+cumulative_sum = lifted(scans.cumulative_sum)
+diff = lifted(scans.diff)
+nancumprod = lifted(scans.nancumprod)
+nancumsum = lifted(scans.nancumsum)
+
+argsort = lifted(sorting.argsort)
+isin = lifted(sorting.isin)
+searchsorted = lifted(sorting.searchsorted)
+sort = lifted(sorting.sort)
+
+top_k = lifted(selection.top_k)
+
+median = lifted(quantiles.median)
+nanmedian = lifted(quantiles.nanmedian)
+nanpercentile = lifted(quantiles.nanpercentile)
+nanquantile = lifted(quantiles.nanquantile)
+percentile = lifted(quantiles.percentile)
+quantile = lifted(quantiles.quantile)
+
+dot = lifted(products.dot)
+einsum = lifted(products.einsum)
+inner = lifted(products.inner)
+matmul = lifted(products.matmul)
+outer = lifted(products.outer)
+tensordot = lifted(products.tensordot)
+vdot = lifted(products.vdot)
+vecdot = lifted(products.vecdot)
+
+corrcoef = lifted(covariance.corrcoef)
+cov = lifted(covariance.cov)
+
+map_tiles = lifted(custom.map_tiles)
+
+argwhere = lifted(dependent.argwhere)
+bincount = lifted(dependent.bincount)
+flatnonzero = lifted(dependent.flatnonzero)
+histogram = lifted(dependent.histogram)
+histogram_bin_edges = lifted(dependent.histogram_bin_edges)
+nonzero = lifted(dependent.nonzero)
+unique = lifted(dependent.unique)
+unique_all = lifted(dependent.unique_all)
+unique_counts = lifted(dependent.unique_counts)
+unique_inverse = lifted(dependent.unique_inverse)
+unique_values = lifted(dependent.unique_values)

@@ -1,0 +1,1 @@
+"""Tables: .npy files whose rows are read and changed in place."""
