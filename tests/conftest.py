@@ -1,0 +1,55 @@
+"""Fixtures for all tests: arrays stored in a chosen layout, and the shared data."""
+
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ooc
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def write_array(path, values, layout):
+    """Store `values` without ooc's help, and return the path.
+
+    `layout` is a Zarr chunk shape, or one of "single" (one element to a chunk), "uneven", "whole",
+    "zstd" (uneven and compressed), "npy" and "fortran" (a column-major `.npy`).
+    """
+    import zarr
+
+    values = np.asarray(values)
+    if layout in ("npy", "fortran"):
+        path = Path(path).with_suffix(".npy")
+        np.save(path, np.asarray(values, order="F" if layout == "fortran" else "C"))
+        return path
+    uneven = tuple(min(size // 2 + 1, max(size // 3, 3) + axis) for axis, size in enumerate(values.shape))
+    whole = tuple(max(size, 1) for size in values.shape)
+    chunks = {"single": (1,) * values.ndim, "uneven": uneven, "zstd": uneven, "whole": whole}.get(
+        layout, layout
+    )
+    path = Path(path).with_suffix(".zarr")
+    compressors = zarr.codecs.ZstdCodec() if layout == "zstd" else None
+    store = zarr.create_array(
+        path, shape=values.shape, dtype=values.dtype, chunks=chunks, compressors=compressors
+    )
+    store[...] = values
+    return path
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """`stored(values, layout="uneven")` writes an array as `write_array` does, and opens it with ooc."""
+    numbers = itertools.count()
+    return lambda values, layout="uneven": ooc.open(
+        write_array(tmp_path / f"x{next(numbers)}", values, layout)
+    )
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder `../shared/data`, without which the test is skipped."""
+    if not (SHARED / "data").is_dir():
+        pytest.skip("the real data sets are not at ../shared/data")
+    return SHARED / "data"
