@@ -1,0 +1,91 @@
+"""Time ooc against its peers, from a cold page cache, and check every answer. Needs Linux."""
+
+import argparse
+import json
+import math
+import shutil
+import sys
+from pathlib import Path
+
+from bench import report, runner, suite
+
+_QUICK_SCALE = 1 / 16
+_QUICK_JOBS = ("square", "gram", "moments")
+_LEAST_PATIENCE_SECONDS = 60
+
+
+def run_job(job, folder, arguments, results):
+    expected, answers = runner.prepare(job, folder, arguments.scale), []
+    tools = [tool for tool in job.tools if not arguments.tools or tool in arguments.tools]
+    for _ in range(arguments.runs):
+        for tool in list(tools):
+            runs = results.setdefault(tool, [])
+            limit = (
+                math.inf
+                if tool == "ooc"
+                else max(arguments.patience * report.median(results["ooc"]), _LEAST_PATIENCE_SECONDS)
+            )
+            try:
+                figures, answer = runner.measure(job, tool, folder, arguments.scale, limit)
+            except runner.FailedError:
+                if tool == "ooc":
+                    raise
+                tools.remove(tool)
+                continue
+            runs.append(figures)
+            print(f"{job.name}, {tool}: {figures['seconds']:.3g} s", file=sys.stderr)
+            if figures.get("stopped"):
+                tools.remove(tool)
+            if answer.size:
+                answers.append((tool, answer))
+    if not expected.size:
+        expected = next((answer for tool, answer in answers if tool != "ooc"), None)
+    if expected is None:
+        print(f"{job.name}: no peer ran, so the answer is unchecked", file=sys.stderr)
+        return
+    for tool, answer in answers:
+        runner.check(job, tool, answer, expected)
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("jobs", nargs="*", help="names of jobs (default: all, which takes hours)")
+    parser.add_argument("--quick", action="store_true", help="the main jobs, once, at small sizes")
+    parser.add_argument(
+        "--scale", type=float, default=1, help="multiplies lengths, and its square the memory"
+    )
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument(
+        "--patience", type=float, default=6, help="stop a peer this many times slower than ooc"
+    )
+    parser.add_argument("--tools", nargs="+", help="only these tools")
+    parser.add_argument(
+        "--folder", type=Path, default=Path(__file__).parent / "data", help="on the disk to test"
+    )
+    parser.add_argument("--keep", action="store_true", help="keep the inputs, and add to the earlier results")
+    arguments = parser.parse_args()
+    if arguments.quick:
+        arguments.scale, arguments.runs, arguments.jobs = _QUICK_SCALE, 1, arguments.jobs or _QUICK_JOBS
+    jobs = {job.name: job for job in suite.jobs(arguments.scale)}
+    if unknown := set(arguments.jobs) - set(jobs):
+        parser.error(f"no job {', '.join(unknown)}; the jobs are {', '.join(jobs)}")
+
+    record = arguments.folder / f"results-{arguments.scale:g}.json"
+    results = json.loads(record.read_text()) if arguments.keep and record.exists() else {}
+    if arguments.scale != 1:
+        print(f"Lengths are {arguments.scale:g} of those in the titles. The targets are for the full size.\n")
+    print(report.HEADING)
+    for job in (jobs[name] for name in arguments.jobs or jobs):
+        folder = arguments.folder / (job.folder or job.name)
+        try:
+            run_job(job, folder, arguments, results.setdefault(job.name, {}))
+        finally:
+            if not arguments.keep:
+                shutil.rmtree(folder, ignore_errors=True)
+        print(*report.rows(job, results[job.name]), sep="\n", flush=True)
+        record.write_text(json.dumps(results))
+    report.chart(jobs.values(), results, arguments.folder / "chart.png")
+
+
+if __name__ == "__main__":
+    main()

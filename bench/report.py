@@ -1,0 +1,56 @@
+"""Results as a Markdown table and as a chart."""
+
+import statistics
+
+HEADING = """\
+| Job | Tool | Runs | Seconds | Peak MiB | Read MiB | ooc's speed | Target |
+|---|---|--:|--:|--:|--:|--:|--:|"""
+_CHARTED = ("square", "gram", "moments")
+
+
+def median(runs, figure="seconds"):
+    return statistics.median(run[figure] for run in runs)
+
+
+def rows(job, results):
+    """`results` has the runs of each tool; none if it cannot run the job."""
+    for tool, runs in results.items():
+        cells = [job.title if tool == "ooc" else "", tool, len(runs)]
+        if not runs:
+            cells += ["failed", "", "", "", ""]
+        else:
+            stopped = any(run.get("stopped") for run in runs)
+            more = "> " * stopped
+            speed = median(runs) / median(results["ooc"])
+            target = job.targets.get(tool)
+            cells += [f"{more}{median(runs):.3g}"]
+            cells += ["" if stopped else f"{median(runs, figure) / 2**20:.0f}" for figure in ("peak", "read")]
+            cells += [f"{more}{speed:.2f}" * (tool != "ooc")]
+            cells += [f"{target:.2g} {'met' if speed >= target else 'missed'}" if target else ""]
+        yield "| " + " | ".join(map(str, cells)) + " |"
+
+
+def chart(jobs, results, path):
+    from matplotlib.figure import Figure
+
+    shown = [job for job in jobs if job.name in _CHARTED and job.name in results]
+    if not shown:
+        return
+    figure = Figure(figsize=(4.2 * len(shown), 2.8), layout="constrained")
+    for axes, job in zip(figure.subplots(1, len(shown), squeeze=False)[0], shown, strict=True):
+        timed = {tool: runs for tool, runs in results[job.name].items() if runs}
+        colours = ["#1f77b4" if tool == "ooc" else "#b0b0b0" for tool in timed]
+        bars = axes.barh(list(timed), list(map(median, timed.values())), color=colours)
+        axes.bar_label(
+            bars,
+            [
+                f" {'> ' * any(r.get('stopped', False) for r in runs)}{median(runs):.3g}"
+                for runs in timed.values()
+            ],
+        )
+        axes.invert_yaxis()
+        axes.margins(x=0.2)
+        axes.set_title(job.title, fontsize=9)
+        axes.set_xlabel("seconds")
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
