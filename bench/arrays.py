@@ -3,12 +3,13 @@
 import itertools
 import math
 import mmap
+import multiprocessing
 import os
 import shutil
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -27,6 +28,14 @@ def output_path(folder, suffix="zarr"):
     for old in folder.glob("out.*"):
         shutil.rmtree(old) if old.is_dir() else old.unlink()
     return folder / f"out.{suffix}"
+
+
+def _converted(x, folder, format):
+    """The input in a peer's own format. Another process writes it, or it would count towards the peak."""
+    if not x.path(folder, format).exists():
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(x.write, folder, format).result()
+    return x.path(folder, format)
 
 
 def product(xp, a, b):
@@ -51,17 +60,11 @@ class Expression:
     def job(self, name, title, targets, others=(), tolerance=1e-3):
         names = ("ooc", *targets, *others)
         tools = {tool: getattr(self, "_" + tool.replace(" ", "_").replace(",", "").lower()) for tool in names}
-        return Job(
-            name, title, lambda folder: self._prepare(folder, names), tools, targets, tolerance, "arrays"
-        )
+        return Job(name, title, self._prepare, tools, targets, tolerance, "arrays")
 
-    def _prepare(self, folder, tools):
+    def _prepare(self, folder):
         for x in self.inputs:
             x.write(folder)
-            if any("memmap" in tool for tool in tools):
-                x.write(folder, "npy")
-            if "blosc2" in tools:
-                x.write(folder, "b2nd")
         if self.factors is None:
             return fingerprint(self.function(np, *(x.values() for x in self.inputs)))
         if self.inputs[0].nbytes < psutil.virtual_memory().available // 4:
@@ -181,7 +184,7 @@ class Expression:
     def _blosc2(self, folder):
         import blosc2
 
-        out = str(output_path(folder, "b2nd"))
+        paths, out = [_converted(x, folder, "b2nd") for x in self.inputs], str(output_path(folder, "b2nd"))
         saving = {
             "urlpath": out,
             "mode": "w",
@@ -189,7 +192,7 @@ class Expression:
         }
 
         def run():
-            operands = [blosc2.open(str(x.path(folder, "b2nd")), mode="r") for x in self.inputs]
+            operands = [blosc2.open(str(path), mode="r") for path in paths]
             if self.function is product and self.store:
                 results = [blosc2.matmul(*operands, chunks=self.inputs[0].chunks, **saving)]
             elif self.store:
@@ -204,7 +207,7 @@ class Expression:
         return run
 
     def _mapped(self, folder):
-        a, b = (np.load(x.path(folder, "npy"), "r") for x in self.inputs)
+        a, b = (np.load(_converted(x, folder, "npy"), "r") for x in self.inputs)
         c = np.lib.format.open_memmap(output_path(folder, "npy"), "w+", a.dtype, (a.shape[0], b.shape[1]))
         process, limit = psutil.Process(), self.memory + ALLOWANCE
 

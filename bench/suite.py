@@ -48,7 +48,7 @@ def jobs(scale):
             "square",
             "(a @ b).store(...), 16384² float32",
             targets={"NumPy": 0.9, "Dask": 1, "Cubed": 1, "blosc2": 1, "memmap": 3},
-            others=["memmap, in blocks"],
+            others=["memmap, in blocks", "plain IO"],
         ),
         Expression(matrices((4096, 131072), dtype="i1"), memory, gram, lambda g: (g, g.T)).job(
             "gram",

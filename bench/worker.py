@@ -29,12 +29,14 @@ def main(name, tool, folder, scale):
     run = job.tools[tool](folder)
     print("ready", flush=True)
     sys.stdin.readline()
+    children = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     blocks, start = _blocks_read(), time.perf_counter()
     answer = run()
     seconds, read = time.perf_counter() - start, (_blocks_read() - blocks) * 512
     # Unlike ru_maxrss, this does not start from the parent's peak.
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()).group(1)) * 1024
-    peak = max(peak, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024)
+    if (child := resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) > children:
+        peak = max(peak, child * 1024)
     print(json.dumps({"seconds": seconds, "peak": peak, "read": read}), flush=True)
     np.save(folder / "answer.npy", [] if answer is None else answer())
 

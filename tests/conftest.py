@@ -1,14 +1,20 @@
 """Fixtures for all tests: arrays stored in a chosen layout, and the shared data."""
 
 import itertools
+import os
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
 import ooc
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+# On a GPU, test processes have to share its memory, and JAX's answers must not come from TF32.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def write_array(path, values, layout):

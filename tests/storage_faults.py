@@ -24,7 +24,7 @@ from ooc.blocks import durable
 
 OLD = np.arange(32 * 32, dtype=np.int64).reshape(32, 32)
 NEW = OLD * 3 + 1
-OPTIONS = {"memory": "16kB", "progress": False}
+OPTIONS = {"device": "cpu", "memory": "16kB", "progress": False}
 
 
 def run_job(job, folder):

@@ -81,7 +81,9 @@ def test_matmul_transposes_each_matrix_of_a_batch_and_widens(facts):
 
 def test_explain_writes_nothing_and_follows_the_budget(facts, capsys):
     before = sorted(os.listdir())
-    large, small = (facts(f"matmul a.npy b.zarr c.npy --explain --memory {m}") for m in ("1GB", "5kB"))
+    large, small = (
+        facts(f"matmul a.npy b.zarr c.npy --explain --device cpu --memory {m}") for m in ("1GB", "5kB")
+    )
     assert (large["stages"], large["bytes_written"]) == (1, (A @ B).nbytes)
     assert small["peak_memory"] <= small["budget"] == 5000
     assert small["bytes_read"] > large["bytes_read"]

@@ -31,7 +31,7 @@ def four_devices():
     settings = {
         "JAX_NUM_CPU_DEVICES": "4",
         "JAX_PLATFORMS": "cpu",
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
     }
     command = [sys.executable, device_cases.__file__]
     done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True, timeout=280)
@@ -63,7 +63,7 @@ def test_the_host_caches_what_the_device_cannot_hold(tmp_path, monkeypatch):
     assert 8 * elements_read(tmp_path / "log") == plan.bytes_read == A.nbytes + B.nbytes
     assert plan.bytes_read < sum(sent) <= plan.bytes_to_device <= 1.25 * sum(sent)
     assert plan.peak_device_memory <= 10_000 and "to the device" in str(plan)
-    assert ooc.explain(x, memory="200kB").bytes_to_device == 0
+    assert ooc.explain(x, memory="200kB", device="cpu").bytes_to_device == 0
 
 
 def test_tile_buffers_are_freed_without_the_garbage_collector(monkeypatch):

@@ -251,7 +251,7 @@ def test_an_interrupted_grm_command_resumes(prefix, tmp_path, monkeypatch, caplo
         write(*arguments)
         raise KeyboardInterrupt
 
-    command = "grm", prefix, "--out", tmp_path / "o", "--memory", "40kB"
+    command = "grm", prefix, "--out", tmp_path / "o", "--memory", "40kB", "--device", "cpu"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(checkpoints, "write_checkpoint", write_and_stop)
         run_command(*command)

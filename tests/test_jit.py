@@ -162,13 +162,15 @@ def test_a_lazy_result_keeps_the_small_arrays_that_it_was_given():
     np.testing.assert_array_equal(lazy, 2 * X)
 
 
-def test_a_closed_over_lazy_array_is_refused_or_current():
+@pytest.mark.parametrize("options", [{}, {"device_memory": "1MB"}])
+def test_a_closed_over_lazy_array_is_refused_or_current(options):
     w = ooc.asarray(X.copy())
     for f in (lambda x: x * w, lambda x: jnp.dot(x, w.T), lambda x: w):
         with pytest.raises(TypeError, match=r"closes over an ooc\.Array.*as an argument"):
             ooc.jit(f)(X)
     converted = ooc.jit(lambda x: x * np.asarray(w))
-    converted(X)
+    with ooc.config(**options):
+        converted(X)
     w += 1
     np.testing.assert_array_equal(converted(X), X * (X + 1))
 

@@ -79,7 +79,10 @@ def test_a_tiled_rule_matches_jax(case, monkeypatch):
     monkeypatch.setattr(equations, "SMALL_BYTES", 0)
     lazy = ooc.jit(f)(*map(ooc.asarray, arguments))
     results = sum(leaf.nbytes for leaf in jax.tree.leaves(lazy))
-    assert_same(ooc.compute(lazy, memory=results + 6000)[0], jax.jit(f)(*arguments))
+    # On a GPU, JAX leaves it open which of two updates to one place wins.
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = jax.jit(f)(*arguments)
+    assert_same(ooc.compute(lazy, memory=results + 6000)[0], expected)
 
 
 def spd(x):

@@ -1,5 +1,6 @@
-"""The budget, measured on real processes."""
+"""The budget, measured on real processes. The allowance is that of JAX's runtime for CPUs."""
 
+import os
 import subprocess
 import sys
 
@@ -46,6 +47,7 @@ def test_a_process_stays_within_its_budget_and_the_allowance(folder, budget, job
     done = subprocess.run(
         [sys.executable, "-c", SCRIPT, str(budget), job],
         cwd=folder,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
         capture_output=True,
         text=True,
         check=True,

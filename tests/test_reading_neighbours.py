@@ -105,6 +105,7 @@ def test_dask_computes_only_the_chunks_read():
 
 
 def test_xarray_stays_on_disk(tmp_path):
+    pytest.importorskip("netCDF4")
     xarray = pytest.importorskip("xarray")
     original = xarray.DataArray(X, dims=("a", "b", "c"), name="x")
     assert_reads(wrap(original), X)

@@ -59,10 +59,11 @@ def double(x):
 )
 def test_a_rerun_does_the_rest_and_gives_the_same_bits(expression, name, tmp_path):
     values = np.tile(X, (12, 1))
-    whole, work = run(expression, tmp_path / f"whole-{name}", values)
-    interrupt(expression, tmp_path / name, values=values, limit=0.8 * work)
-
-    resumed, rest = run(expression, tmp_path / name, values.copy())
+    # An accelerator would hold all of the input, and reads would then not measure the work.
+    with ooc.config(device="cpu"):
+        whole, work = run(expression, tmp_path / f"whole-{name}", values)
+        interrupt(expression, tmp_path / name, values=values, limit=0.8 * work)
+        resumed, rest = run(expression, tmp_path / name, values.copy())
 
     assert rest < 0.35 * work
     assert resumed.tobytes() == whole.tobytes()

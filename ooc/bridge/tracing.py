@@ -178,7 +178,9 @@ class _Traces:
 
         token = _tracing.set(True)
         try:
-            jaxpr, results = jax.make_jaxpr(flat, return_shape=True)(*specs)
+            # On a GPU, JAX's own default is TF32, which would reach the equations that run whole.
+            with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+                jaxpr, results = jax.make_jaxpr(flat, return_shape=True)(*specs)
         finally:
             _tracing.reset(token)
         return _Trace(jaxpr, tree_util.tree_structure(results), Snapshot(static))

@@ -110,6 +110,10 @@ class ArgExtreme(Reduction):
         lanes = lanes.reshape(*tile.shape, math.prod(extents))
         by_rows = row_by_row(tile) and x.dtype.kind != "c"
         local = self._first_best_row(jnp.moveaxis(lanes, -1, 0)) if by_rows else self._first_best(lanes)
+        if x.dtype.kind == "c" or (is_inexact(x.dtype) and tile.platform != "cpu"):
+            # A parallel reduction finds some NaN, but not always the first.
+            missing = jnp.isnan(lanes)
+            local = jnp.where(missing.any(-1), jnp.argmax(missing, -1), local)
         position = sum(
             iota[index] * stride
             for iota, index, stride in zip(
@@ -131,9 +135,7 @@ class ArgExtreme(Reduction):
             return (jnp.argmax if self.largest else jnp.argmin)(lanes, -1)
         tied = lanes.real == _best(lanes.real, [-1], self.largest)
         imag = jnp.where(tied, lanes.imag, worst(lanes.imag.dtype, self.largest))
-        tied &= imag == _best(imag, [-1], self.largest)
-        missing = jnp.isnan(lanes)
-        return jnp.argmax(jnp.where(missing.any(-1, keepdims=True), missing, tied), -1)
+        return jnp.argmax(tied & (imag == _best(imag, [-1], self.largest)), -1)
 
     def _beats(self, a: jax.Array, b: jax.Array) -> jax.Array:
         high, low = (a, b) if self.largest else (b, a)

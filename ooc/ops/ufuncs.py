@@ -52,12 +52,22 @@ def _extreme(name: str, nan_wins: bool) -> Callable[[Array, Array], Array]:
     return formula
 
 
+def _rounded_quotient(x: Array, y: Array) -> Array:
+    """`x / y` to the nearest number, which a GPU's float32 division misses by a unit or two."""
+
+    def in_float64(x: Array, y: Array) -> Array:
+        # The compiler would narrow a plain division again. This is still too close to round otherwise.
+        return (x.astype(np.float64) * (1 / y.astype(np.float64))).astype(np.float32)
+
+    return lax.platform_dependent(x, y, cuda=in_float64, default=lax.div) if x.dtype == np.float32 else x / y
+
+
 def _divide(x: Array, y: Array) -> Array:
     if x.dtype.kind == "c":
         return x / y
     # Neither choice changes a value. They keep XLA from multiplying by the reciprocal of a repeated
     # divisor, and from turning a / b / c into a / (b * c): both round differently and can overflow.
-    quotient = x / jnp.where(jnp.isnan(x), x, y)
+    quotient = _rounded_quotient(x, jnp.where(jnp.isnan(x), x, y))
     return jnp.where(jnp.isnan(quotient), np.nan, quotient)
 
 
@@ -85,11 +95,21 @@ def _divmod(x: Array, y: Array) -> tuple[Array, Array]:
     return jnp.where(y == 0, x / y, quotient), rest
 
 
+def _power_of_two(exponent: Array, dtype: np.dtype) -> Array:
+    """For whole exponents within the range of normal numbers."""
+    info = np.finfo(dtype)
+    return lax.bitcast_convert_type(
+        (exponent.astype(f"int{info.bits}") + info.maxexp - 1) << info.nmant, dtype
+    )
+
+
 def _power(x: Array, y: Array) -> Array:
     if x.dtype.kind == "c":
         return jnp.where(y == 0, 1, jnp.where((x == 0) & (y.real > 0), 0, jnp.where(jnp.isnan(y), y, x**y)))
     if is_inexact(x.dtype):
-        return lax.pow(x, y)
+        # A GPU's `pow` is not exact even for whole powers of two.
+        exact = (x == 2) & (y == jnp.rint(y)) & (abs(y) < np.finfo(x.dtype).maxexp - 1)
+        return jnp.where(exact, _power_of_two(y, x.dtype), lax.pow(x, y))
 
     # JAX's integer power looks at six bits of the exponent only.
     def square_and_multiply(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
@@ -102,7 +122,7 @@ def _power(x: Array, y: Array) -> Array:
 
 
 def _reciprocal(x: Array) -> Array:
-    return 1 / x if is_inexact(x.dtype) else jnp.where(abs(x) == 1, x, 0)
+    return _rounded_quotient(jnp.ones_like(x), x) if is_inexact(x.dtype) else jnp.where(abs(x) == 1, x, 0)
 
 
 def _sign(x: Array) -> Array:
@@ -111,7 +131,7 @@ def _sign(x: Array) -> Array:
 
 def _exp2(x: Array) -> Array:
     """Exact at integers, where `exp(x * log(2))` is not."""
-    return jnp.full_like(x, 2) ** x
+    return jnp.full_like(x, 2) ** x if x.dtype.kind == "c" else _power(jnp.full_like(x, 2), x)
 
 
 def _logaddexp2(x: Array, y: Array) -> Array:
@@ -162,7 +182,7 @@ def _ldexp(x: Array, exponent: Array) -> Array:
     exponent = jnp.clip(exponent, -3 * limit, 3 * limit).astype(f"int{info.bits}")
     for _ in range(3):
         part = jnp.clip(exponent, -limit, limit)
-        x = x * lax.bitcast_convert_type((part + info.maxexp - 1) << info.nmant, x.dtype)
+        x = x * _power_of_two(part, x.dtype)
         exponent -= part
     return x
 
@@ -278,4 +298,7 @@ class Power(Elementwise):
 
     def __call__(self, *operands: jax.Array) -> jax.Array:
         (x,) = operands
-        return lax.integer_pow(_widened(x), self.exponent).astype(x.dtype)
+        wide = _widened(x)
+        return (_reciprocal(wide) if self.exponent == -1 else lax.integer_pow(wide, self.exponent)).astype(
+            x.dtype
+        )

@@ -202,7 +202,8 @@ class Feeder:
         return buffer
 
     def _transfer(self, read: Future) -> jax.Array:
-        with numpy_semantics():
+        # A job may run while the caller is tracing a function.
+        with numpy_semantics(), jax.ensure_compile_time_eval():
             x = jax.device_put(read.result(), self._device)
             # A CPU device would otherwise share the host buffer, which is about to be reused.
             return (jnp.copy(x) if self._device.platform == "cpu" else x).block_until_ready()

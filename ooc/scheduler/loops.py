@@ -21,6 +21,8 @@ FEWEST_POINTS = 8
 _WANTED_POINTS = 16
 _LONG_SECONDS = 0.5
 _FEW_POINTS_PENALTY, _FEW_POINTS_PENALTY_IF_SHORT = 1.2, 1.005
+# A job of this length is as likely as not to be interrupted, and so may take twice as long to be resumable.
+_UNINTERRUPTED_SECONDS = 3600
 _WRITERS = 2
 _LOCAL_READERS = 4
 
@@ -254,7 +256,8 @@ class Nest:
         if parts > 1:
             seconds += tasks * snapshot * machine.WRITE_SECONDS_PER_BYTE / 4
         if self.problem.resumable and tasks < FEWEST_POINTS and (long or steps >= 2 * FEWEST_POINTS):
-            seconds *= _FEW_POINTS_PENALTY if long else _FEW_POINTS_PENALTY_IF_SHORT
+            risk = min(seconds / _UNINTERRUPTED_SECONDS, FEWEST_POINTS)
+            seconds *= _FEW_POINTS_PENALTY + risk if long else _FEW_POINTS_PENALTY_IF_SHORT
         if workers == 1:
             return seconds
         # Panels at the edge and on a diagonal are short, so it is the longest task that others wait for.

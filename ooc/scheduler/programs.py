@@ -20,6 +20,12 @@ from ooc.scheduler.structure import Binding, Call, Load, Phase, Structure, exten
 # Compiled code stays resident, up to 1.5 MiB a kernel. The cache grows past its usual size only to
 # hold every kernel of a recent job, so that repeating a job compiles nothing.
 _USUAL_KERNELS, _MOST_KERNELS, _RECENT_JOBS = 32, 256, 8
+_GPU_OPTIONS = {
+    # Otherwise a cast to a narrower type and back does not round.
+    "xla_allow_excess_precision": False,
+    # Otherwise scatters add in any order, and each process picks a product's algorithm by timing it.
+    "xla_gpu_deterministic_ops": True,
+}
 
 
 @contextmanager
@@ -99,7 +105,11 @@ def compiled_phase(structure: Structure, number: int, variant: Variant, argument
 
     def compile_phase() -> Any:
         donated = (0, 1, 2) if gives_up_state(phase, variant, own) else (1, 2)
-        lowered = jax.jit(run, donate_argnums=donated, keep_unused=True).lower(*arguments)
+        # For the products in users' own kernels.
+        with jax.default_matmul_precision("default" if variant.precision == "fast" else "highest"):
+            lowered = jax.jit(run, donate_argnums=donated, keep_unused=True).lower(*arguments)
+        if variant.device.platform == "gpu":
+            return lowered.compile(_GPU_OPTIONS)
         calls = [*phase.calls, *(call for child in children for call in child.held)]
         wishes = [call.kernel.compiler_options(_tile(call, variant)) for call in calls]
         options = {
