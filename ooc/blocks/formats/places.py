@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ooc.blocks.formats.uncached import read_uncached
 from ooc.blocks.remote import Remote, is_url
 from ooc.errors import CorruptDataError
 
@@ -169,7 +170,14 @@ class LocalBlob(Blob):
         return os.lseek(self.fd, 0, os.SEEK_END)
 
     def read_some(self, offset: int, out: np.ndarray) -> int:
-        view, done = _bytes_of(out), 0
+        view = _bytes_of(out)
+        if not (direct := read_uncached(self.fd, offset, view)):
+            return self._read_through_cache(offset, view)
+        self._read_through_cache(offset, view[: direct.start])
+        return direct.stop + self._read_through_cache(offset + direct.stop, view[direct.stop :])
+
+    def _read_through_cache(self, offset: int, view: np.ndarray) -> int:
+        done = 0
         while done < len(view) and (count := os.preadv(self.fd, [view[done:]], offset + done)):
             done += count
         return done

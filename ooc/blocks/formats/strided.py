@@ -76,7 +76,8 @@ def read_box_and_checksum(
 ) -> int:
     """Copy `box` while passing once over the whole C-order block; returns the block's CRC32C."""
     room = max(spare, min(out.nbytes, max(PIECE, 16 * blob.max_gap)))
-    slab = slab_shape(shape, room // out.itemsize)
+    # A block that lands whole in its destination needs no buffer, and the disk prefers one large request.
+    slab = shape if out.shape == shape and out.flags.c_contiguous else slab_shape(shape, room // out.itemsize)
     buffer, checksum = None, 0
     for _, _, place in cells(whole_box(shape), slab):
         overlap = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(place, box, strict=True)]
