@@ -102,10 +102,6 @@ class Kernel:
         """Bytes of temporaries for one tile, besides one copy each of operands, state and results."""
         return 0
 
-    def compiler_options(self, tile: Tile) -> dict[str, Any]:
-        """XLA's options that make this tile faster; None for one that other kernels must leave alone."""
-        return {}
-
 
 class Elementwise(Kernel, ABC):
     """Each element of the result depends on the same element of each operand."""
@@ -129,6 +125,8 @@ class Fold(Kernel, ABC):
 
     # Whether exchanging two operands, with their labels, leaves the result the same.
     commutes: ClassVar[bool] = False
+    # Whether an operand's axes may come in the order in which they are stored, which spares a transpose.
+    any_order: ClassVar[bool] = False
 
     @abstractmethod
     def init(self, tile: Tile) -> State:

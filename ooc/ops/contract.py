@@ -6,7 +6,6 @@ import functools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -19,6 +18,7 @@ from ooc import graph
 from ooc.blocks.dtypes import BFLOAT16, checked_dtype, is_inexact
 from ooc.graph import Apply, Node
 from ooc.kernel import Fold, Labels, Tile
+from ooc.ops import blas, processor
 from ooc.ops.bit_products import count_shared, is_worth_packing
 from ooc.ops.core import Cast, cast
 
@@ -26,6 +26,7 @@ _BYTE_TYPES = (np.dtype(np.int8), np.dtype(bool))
 _HALF_TYPES = (np.dtype(np.float16), BFLOAT16)
 # Twice as many terms of -128 x -128 would overflow int32.
 _SAFE_BYTE_TERMS = 65536
+_TINY_SIDE = 8
 
 
 def contract(
@@ -58,18 +59,6 @@ def _before_widening(x: Node) -> Node:
     return functools.reduce(lambda inner, move: graph.moved(move, inner), moves, narrow)
 
 
-@functools.cache
-def _processor_flags() -> frozenset[str]:
-    try:
-        return frozenset(Path("/proc/cpuinfo").read_text().split())
-    except OSError:
-        return frozenset()
-
-
-def _has_bfloat16_instructions() -> bool:
-    return bool(_processor_flags() & {"avx512_bf16", "amx_bf16", "bf16"})
-
-
 def _counts_bits(tile: Tile, batch: int, rows: int, columns: int, terms: int) -> bool:
     booleans = tile.dtypes[0] == tile.dtypes[1] == np.dtype(bool)
     return booleans and tile.platform == "cpu" and batch == 1 and is_worth_packing(rows, columns, terms)
@@ -98,6 +87,29 @@ class _Roles:
         return tuple(math.prod(tile.sizes[label] for label in group) for group in groups)
 
 
+def _extents(tile: Tile) -> tuple[int, ...]:
+    """The number of matrices, and their rows, columns and terms."""
+    return _Roles.of(tile.labels[0], tile.labels[1], tile.ndim).extents(tile)
+
+
+def _added_in_blas(tile: Tile, state: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+    """BLAS takes either operand transposed, so matrices stay in the layout that they have."""
+    left, right = tile.labels
+    if tile.ndim - 1 not in right:
+        a, b, left, right = b, a, right, left
+    roles = _Roles.of(left, right, tile.ndim)
+    batch, rows, columns, summed = roles.batch, roles.rows, roles.columns, roles.summed
+    transposed = left[-1] in rows, right[-1] in summed
+    total = blas.add_product(
+        tile.align(state, range(tile.ndim), batch + rows + columns),
+        tile.align(a, left, batch + (summed + rows if transposed[0] else rows + summed)),
+        tile.align(b, right, batch + (columns + summed if transposed[1] else summed + columns)),
+        roles.extents(tile),
+        transposed,
+    )
+    return tile.align(total, batch + rows + columns)
+
+
 @dataclass(frozen=True)
 class Contract(Fold):
     """Operands have the result's type, or are both int8 or bool and take the integer kernel."""
@@ -105,6 +117,7 @@ class Contract(Fold):
     dtype: np.dtype
     any_rank = True
     commutes = True
+    any_order = True
 
     @property
     def name(self) -> str:
@@ -121,6 +134,8 @@ class Contract(Fold):
         a, b = (tile.mask(x, 0, i) for i, x in enumerate(operands))
         left, right = tile.labels
         roles = _Roles.of(left, right, tile.ndim)
+        if self._suits_blas(tile):
+            return _added_in_blas(tile, state, a.astype(state.dtype), b.astype(state.dtype))
         _, rows, columns, _ = roles.extents(tile)
         # XLA copies a left operand whose summed axis comes first, so that should be the smaller one.
         if left and right and left[-1] in roles.rows and (right[-1] in roles.summed or columns < rows):
@@ -149,6 +164,17 @@ class Contract(Fold):
             return lax.dot_general(a, b, (((2,), (summed_axis,)), ((0,), (0,))), precision, dtype)
 
         total = self._total_type
+        if (
+            tile.platform == "cpu"
+            and a.shape[0] >= 64
+            and a.shape[2]
+            and max(_extents(tile)[1:]) <= _TINY_SIDE
+        ):
+            # XLA's library takes up to a hundred times as long on a stack of such matrices.
+            a, b = a.astype(total), jnp.moveaxis(b, summed_axis, 1).astype(total)
+            return functools.reduce(
+                self.combine, (a[..., k, None] * b[:, None, k] for k in range(a.shape[2]))
+            )
         if _counts_bits(tile, a.shape[0], a.shape[1], b.shape[3 - summed_axis], a.shape[2]):
             return count_shared(a[0].T, b[0].T if summed_axis == 2 else b[0]).astype(total)[None]
         if a.dtype in _BYTE_TYPES and b.dtype in _BYTE_TYPES:
@@ -162,20 +188,29 @@ class Contract(Fold):
                 piece = dot(a[..., start:stop], lax.slice_in_dim(b, start, stop, axis=summed_axis), np.int32)
                 pieces.append(piece.astype(total))
             return functools.reduce(self.combine, pieces)
-        on_cpu, fast = tile.platform == "cpu", tile.precision == "fast"
-        # Converting is worth it only if each element is then used many times.
-        large = min(a.shape[1], b.shape[3 - summed_axis]) >= 128
-        if (
-            on_cpu
-            and total == np.float32
-            and large
-            and _has_bfloat16_instructions()
-            and (fast or a.dtype == BFLOAT16)
-        ):
+        if self._suits_bfloat16(tile):
             return dot(a.astype(BFLOAT16), b.astype(BFLOAT16), total)
-        if on_cpu:
+        if tile.platform == "cpu":
             a, b = a.astype(total), b.astype(total)
-        return dot(a, b, total, "default" if fast else "highest")
+        return dot(a, b, total, "default" if tile.precision == "fast" else "highest")
+
+    def _suits_bfloat16(self, tile: Tile) -> bool:
+        _, rows, columns, _ = _extents(tile)
+        allowed = self._total_type == np.float32 and (tile.precision == "fast" or self.dtype == BFLOAT16)
+        # Converting is worth it only if each element is then used many times.
+        return (
+            tile.platform == "cpu"
+            and allowed
+            and min(rows, columns) >= 128
+            and processor.multiplies_bfloat16()
+        )
+
+    def _suits_blas(self, tile: Tile) -> bool:
+        sides = _extents(tile)[1:]
+        # XLA is the faster for small matrices, and for results with short rows.
+        large = math.prod(sides) >= 2**24 and min(sides) >= 8 and tile.shape[-1] >= 128
+        floats = tile.dtypes[0] not in _BYTE_TYPES and not self._suits_bfloat16(tile)
+        return tile.platform == "cpu" and large and floats and blas.is_usable(self._total_type)
 
     def combine(self, first: jax.Array, second: jax.Array) -> jax.Array:
         return first + second
@@ -184,11 +219,11 @@ class Contract(Fold):
         return state.astype(self.dtype)
 
     def seconds(self, tile: Tile) -> float:
-        batch, rows, columns, terms = _Roles.of(tile.labels[0], tile.labels[1], tile.ndim).extents(tile)
+        batch, rows, columns, terms = _extents(tile)
         if _counts_bits(tile, batch, rows, columns, terms):
             per_second = 5e11
         elif tile.dtypes[0] in _BYTE_TYPES:
-            per_second = 4e11 if _processor_flags() & {"avx512_vnni", "avx_vnni", "asimddp"} else 1e11
+            per_second = 4e11 if processor.multiplies_int8() else 1e11
         elif is_inexact(self.dtype):
             per_second = 3.2e11 / self._total_type.itemsize / (2 if self.dtype.kind == "c" else 1)
         else:
@@ -199,19 +234,9 @@ class Contract(Fold):
         slowdown = 1.15 if total > 2**24 and tile.platform == "cpu" else 1
         return batch * (rows * columns * terms / per_second * slowdown + (operands + 1.5 * total) / 1e10)
 
-    def compiler_options(self, tile: Tile) -> dict[str, Any]:
-        # With AVX2 and nothing wider, XLA's default library has become slower than Eigen for large
-        # float32 tiles. It is as fast for small ones, with less memory, and several times faster for int8.
-        narrow = _processor_flags() & {"avx2", "avx512f"} == {"avx2"} and jax.__version_info__ >= (0, 12)
-        batch, rows, columns, terms = _Roles.of(tile.labels[0], tile.labels[1], tile.ndim).extents(tile)
-        if tile.platform != "cpu" or not narrow or _counts_bits(tile, batch, rows, columns, terms):
-            return {}
-        large = batch == 1 and min(rows, columns, terms) >= 1024 and tile.dtypes[0] == np.float32
-        return {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE" if large else None}
-
     def scratch(self, tile: Tile) -> int:
         operands = sum(math.prod(tile.operand_shape(i)) for i in range(2))
-        if _counts_bits(tile, *_Roles.of(tile.labels[0], tile.labels[1], tile.ndim).extents(tile)):
+        if _counts_bits(tile, *_extents(tile)):
             return 2 * operands + 4 * math.prod(tile.shape)
         if tile.dtypes[0] in _BYTE_TYPES:
             return operands + (4 * math.prod(tile.shape) if self._total_type.itemsize != 4 else 0)

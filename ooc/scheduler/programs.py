@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -108,21 +109,7 @@ def compiled_phase(structure: Structure, number: int, variant: Variant, argument
         # For the products in users' own kernels.
         with jax.default_matmul_precision("default" if variant.precision == "fast" else "highest"):
             lowered = jax.jit(run, donate_argnums=donated, keep_unused=True).lower(*arguments)
-        if variant.device.platform == "gpu":
-            return lowered.compile(_GPU_OPTIONS)
-        calls = [*phase.calls, *(call for child in children for call in child.held)]
-        wishes = [call.kernel.compiler_options(_tile(call, variant)) for call in calls]
-        options = {
-            name: value
-            for wish in wishes
-            for name, value in wish.items()
-            if value is not None and all(other.get(name, value) == value for other in wishes)
-        }
-        if options:
-            # They only buy speed, and another release of XLA may not know them.
-            with suppress(jax.errors.JaxRuntimeError):
-                return lowered.compile(options)
-        return lowered.compile()
+        return lowered.compile(_GPU_OPTIONS if variant.device.platform == "gpu" else None)
 
     held = tuple(child.held for child in children)
     return KERNELS.get((phase, held, swap, variant, len(spares)), compile_phase)
@@ -204,6 +191,13 @@ def _trace(
             x, extents(wanted, sizes), [wanted.index(value.labels[axis]) for axis in order]
         )
 
+    def folded_in(call: Call, state: State, padded: Mapping[int, Any]) -> State:
+        assert isinstance(call.kernel, Fold)
+        kernel = call.kernel
+        if kernel.any_order:
+            call = _in_order_of(call, [values[ref[0]].labels for ref in call.args])
+        return kernel.step(_tile(call, variant, padded), state, *operands(call))
+
     def operands(call: Call) -> list[jax.Array]:
         return [
             arranged(ref, tuple(call.binding[i] for i in own))
@@ -239,7 +233,7 @@ def _trace(
             results = kernel(_tile(call, variant), *operands(call))
         elif isinstance(kernel, Fold):
             tile = _tile(call, variant)
-            results = kernel.finish(tile, kernel.step(tile, kernel.init(tile), *operands(call)))
+            results = kernel.finish(tile, folded_in(call, kernel.init(tile), {}))
         else:
             assert isinstance(kernel, Scan)
             i = next(carries)
@@ -252,10 +246,19 @@ def _trace(
             # Padding along the result's own axes is dropped later, and needs no mask.
             folded = {label: extent for label, extent in real.items() if label not in child.labels}
             updated[i] = tuple(
-                _stateful(call).step(_tile(call, variant, folded), state, *operands(call))
-                for call, state in zip(child.held, updated[i], strict=True)
+                folded_in(call, state, folded) for call, state in zip(child.held, updated[i], strict=True)
             )
     return tuple(updated), tuple(arranged(write.value, write.labels) for write in phase.writes)
+
+
+def _in_order_of(call: Call, orders: Sequence[tuple[int, ...]]) -> Call:
+    """`call` with each operand's axes as they stand in its value, after those that the value lacks."""
+
+    def reordered(own: tuple[int, ...], order: tuple[int, ...]) -> tuple[int, ...]:
+        places: dict[int | None, int] = {label: place for place, label in enumerate(order)}
+        return tuple(sorted(own, key=lambda label: places.get(call.binding[label], -1)))
+
+    return replace(call, labels=tuple(map(reordered, call.labels, orders)))
 
 
 def _value(results: jax.Array | tuple[jax.Array, ...], labels: Binding) -> _Value:

@@ -34,6 +34,9 @@ Partial = dict[tuple[int, Shape], list[np.ndarray]]
 _THREADED_BYTES = 2**16
 # Below this many elements masks cost nothing, so one kernel serves full and edge tiles.
 _ALWAYS_MASKED = 2**16
+# Kernels of this size may call back into Python. On the main thread, XLA would then turn Ctrl-C, and
+# whatever another signal's handler raises, into an error of its own.
+_THREADED_TERMS = 2**24
 _MOST_STEPS_AHEAD = 256
 _MOST_WRITES_BEHIND = 3
 _RECYCLED_BYTES = 2**21
@@ -62,6 +65,13 @@ def _at_once(function: Callable[..., Any], *args: Any) -> Future:
     return future
 
 
+def _run_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
+    # JAX returns before the kernel has finished. Releasing the tiles any earlier would let
+    # a reader overwrite them.
+    with numpy_semantics():
+        return jax.block_until_ready(kernel(*args))
+
+
 class Stream:
     """Runs tasks of one bound stage on one device. Use it as a context manager, from one thread."""
 
@@ -82,6 +92,8 @@ class Stream:
         self._remote = {x for x in stage.inputs if any(r.layout.latency for r in graph.readers([x]))}
         self._readers = ThreadPoolExecutor(stage.tiling.readers, "ooc-read")
         self._writers = ThreadPoolExecutor(stage.tiling.writers, "ooc-write")
+        self._computer = ThreadPoolExecutor(1, "ooc-compute")
+        self._launch = self._computer.submit if math.prod(stage.tiling.tile) >= _THREADED_TERMS else _at_once
         self._feeder = Feeder(stage, device, machine.device_memory is not None, self._how_to_read)
         self._writes: deque[Future] = deque()
         self._states: dict[tuple[int, Shape], State] = {}
@@ -112,8 +124,8 @@ class Stream:
                 self.drain()
         finally:
             self._settings.close()
-            self._readers.shutdown(cancel_futures=True)
-            self._writers.shutdown(cancel_futures=True)
+            for threads in (self._readers, self._computer, self._writers):
+                threads.shutdown(cancel_futures=True)
             self._feeder.close()
             # A traceback would otherwise keep every buffer alive.
             del self._feeder, self._states, self._assemblers, self._spares
@@ -209,9 +221,9 @@ class Stream:
         with self._clock.spent_on("waiting on reads"):
             tiles = [future.result() for future in futures]
         with self._clock.spent_on("kernels"):
-            # JAX returns before the kernel has finished. Releasing the tiles any earlier would let
-            # a reader overwrite them.
-            after, results = jax.block_until_ready(kernel(own, before, spares, tiles, real_extents))
+            after, results = self._launch(
+                _run_kernel, kernel, own, before, spares, tiles, real_extents
+            ).result()
         for entry in entries:
             entry.release()
         for key, state in zip(keys, after, strict=True):
