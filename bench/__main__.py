@@ -82,7 +82,7 @@ def main():
         finally:
             if not arguments.keep:
                 shutil.rmtree(folder, ignore_errors=True)
-        print(*report.rows(job, results[job.name]), sep="\n", flush=True)
+        print(*report.rows(job, results), sep="\n", flush=True)
         record.write_text(json.dumps(results))
     report.chart(jobs.values(), results, arguments.folder / "chart.png")
 

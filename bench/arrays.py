@@ -57,10 +57,10 @@ class Expression:
     # Bytes a second for reads and writes together, to stand in for a network volume.
     bandwidth: float | None = None
 
-    def job(self, name, title, targets, others=(), tolerance=1e-3):
+    def job(self, name, title, targets, others=(), tolerance=1e-3, baseline=None):
         names = ("ooc", *targets, *others)
         tools = {tool: getattr(self, "_" + tool.replace(" ", "_").replace(",", "").lower()) for tool in names}
-        return Job(name, title, self._prepare, tools, targets, tolerance, "arrays")
+        return Job(name, title, self._prepare, tools, targets, tolerance, "arrays", baseline)
 
     def _prepare(self, folder):
         for x in self.inputs:

@@ -26,6 +26,8 @@ class Job:
     tolerance: float = 1e-3
     # Jobs with one folder share their inputs.
     folder: str | None = None
+    # The job whose speed the target against NumPy is a share of.
+    baseline: str | None = None
     # False where reading the same files again from the page cache is part of the job.
     evict_throughout: bool = True
 

@@ -12,8 +12,21 @@ def median(runs, figure="seconds"):
     return statistics.median(run[figure] for run in runs)
 
 
-def rows(job, results):
-    """`results` has the runs of each tool; none if it cannot run the job."""
+def _speed(results, tool):
+    return median(results[tool]) / median(results["ooc"])
+
+
+def _target(job, tool, all_results):
+    target = job.targets.get(tool)
+    if not target or not job.baseline:
+        return target
+    baseline = all_results.get(job.baseline, {})
+    return target * _speed(baseline, tool) if baseline.get(tool) else None
+
+
+def rows(job, all_results):
+    """`all_results` has, for each job, the runs of each tool; none if it cannot run the job."""
+    results = all_results[job.name]
     for tool, runs in results.items():
         cells = [job.title if tool == "ooc" else "", tool, len(runs)]
         if not runs:
@@ -21,8 +34,7 @@ def rows(job, results):
         else:
             stopped = any(run.get("stopped") for run in runs)
             more = "> " * stopped
-            speed = median(runs) / median(results["ooc"])
-            target = job.targets.get(tool)
+            speed, target = _speed(results, tool), _target(job, tool, all_results)
             cells += [f"{more}{median(runs):.3g}"]
             cells += ["" if stopped else f"{median(runs, figure) / 2**20:.0f}" for figure in ("peak", "read")]
             cells += [f"{more}{speed:.2f}" * (tool != "ooc")]

@@ -23,9 +23,9 @@ def jobs(scale):
 
     def product(name, title, inputs=square, targets=None, others=("Dask",), tolerance=1e-3, **settings):
         expression = Expression(inputs, **{"memory": memory, **settings})
-        return expression.job(
-            name, title, {"NumPy": 0.85 * 0.9} if targets is None else targets, others, tolerance
-        )
+        if targets is None:
+            return expression.job(name, title, {"NumPy": 0.85}, others, tolerance, baseline="square")
+        return expression.job(name, title, targets, others, tolerance)
 
     def scan(name, title, function, inputs=square[:1], store=False, targets=None, others=PEERS):
         expression = Expression(inputs, memory, function, None, store)
