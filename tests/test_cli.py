@@ -207,12 +207,7 @@ def test_ctrl_c_leaves_no_result_and_the_same_command_then_finishes(facts, capsy
         read(self, box, out)
 
     monkeypatch.setattr(FlatReader, "read", interrupting)
-    # A shell starts its background jobs with SIGINT ignored.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        assert main(command.split()) == 130
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    assert main(command.split()) == 130
     assert capsys.readouterr() == ("", "ooc: interrupted.\n")
     assert not Path("c.zarr").exists()
     facts(command)

@@ -218,6 +218,7 @@ def test_pruning_leaves_no_linked_pair_and_drops_only_linked_variants(gt):
 def run_command(*arguments):
     common, parser = argparse.ArgumentParser(add_help=False), argparse.ArgumentParser()
     common.add_argument("--memory")
+    common.add_argument("--device")
     common.add_argument("--overwrite", action="store_true")
     add_commands(parser.add_subparsers(), common)
     args = parser.parse_args(map(str, arguments))

@@ -111,6 +111,8 @@ class _Run:
         sinks: dict[int, Sink] = {**self._sinks, **self._held}
         bound = stage.bound({slot: sinks[slot].reader() for slot in stage.needs})
         self.executor.run(bound, [sinks[slot] for slot in stage.slots], plan.machine, skip, partial, self)
+        # JAX lets go of the host buffers that it borrowed only at a collection, of any generation.
+        gc.collect(0)
         if stage.tiling.memory >= _TRIMMED_BYTES:
             _return_freed_memory()
         if stage.tiling.parts > 1:
@@ -195,8 +197,6 @@ class _Run:
 
 def _return_freed_memory() -> None:
     """glibc keeps what XLA has freed, and the next stage's buffers would come on top of it."""
-    # JAX lets go of the host buffers that it borrowed only at a collection.
-    gc.collect(0)
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
 

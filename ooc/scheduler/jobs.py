@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import weakref
 from collections.abc import Sequence
 from contextlib import closing
@@ -61,8 +60,6 @@ def run(plan: Plan, sinks: Sequence[Sink], options: Options) -> None:
     with closing(Scratch(options.scratch, options.storage_options)) as scratch:
         scratch.require(plan.spill_bytes, plan.spill_files)
         execute(plan, sinks, scratch, options)
-    # JAX lets go of the host buffers that it borrowed only at a collection. The youngest generation will do.
-    gc.collect(0)
 
 
 def persist(nodes: Sequence[Node], options: Options) -> list[Node]:
