@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 
@@ -81,6 +83,35 @@ def test_ctrl_c_during_a_product_stays_ctrl_c(gemm_calls, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         (ooc.asarray(whole_numbers((300, 300))) @ whole_numbers((300, 300), seed=1)).compute()
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("ooc-")]
+
+
+FORKS = """
+import os, threading, time
+import numpy as np, ooc
+from ooc.ops import blas
+
+def fork():
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+
+blas._runs_at_full_speed = lambda: True
+a, tiny = ooc.asarray(np.ones((1500, 1500), "f4")), np.full((512, 512), 1e-40, "f4")
+job = threading.Thread(target=lambda: [(a @ a).compute(device="cpu") for _ in range(3)])
+job.start()
+while job.is_alive():
+    fork()
+    time.sleep(0.02)
+fork()
+identity = np.eye(512, dtype="f4")
+assert ((ooc.asarray(tiny) @ identity).compute(device="cpu") == tiny).all()
+assert (tiny @ identity == tiny).all()
+"""
+
+
+def test_a_fork_neither_hangs_blas_nor_changes_numpys_subnormals(gemm_calls):
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-W", "ignore", "-c", FORKS], check=True, timeout=120, env=environment)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "i1", "?", "c8", "f2"])

@@ -8,7 +8,9 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -24,6 +26,35 @@ _SPELLINGS = (("scipy_{}64_", ctypes.c_int64), ("{}64_", ctypes.c_int64), ("{}",
 _AVX512_KERNELS = ("SkylakeX", "Cooperlake", "SapphireRapids")
 _KERNELS_FOR = {"avx512f": _AVX512_KERNELS, "avx2": ("Haswell", "Zen", *_AVX512_KERNELS)}
 _MOST_THREADS = 64
+# A library's symbols include those of the libraries that it was linked against.
+_LIBRARY = ctypes.CDLL(np._core._multiarray_umath.__file__)  # type: ignore[attr-defined]
+
+# OpenBLAS ends its threads at a fork, and hangs if they are at work.
+_multiplying = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_multiplying.acquire, after_in_parent=_multiplying.release, after_in_child=_multiplying.release
+    )
+
+
+def _float_mode() -> Any:
+    """This thread's `fenv_t`, or None where it cannot be read."""
+    mode = (ctypes.c_uint64 * 16)()
+    return mode if hasattr(_LIBRARY, "fegetenv") and _LIBRARY.fegetenv(mode) == 0 else None
+
+
+_USUAL_FLOAT_MODE = _float_mode()
+
+
+@contextmanager
+def _usual_float_mode() -> Iterator[None]:
+    """XLA flushes subnormals. Threads that BLAS starts here would inherit that, and later serve NumPy."""
+    before = _float_mode()
+    _LIBRARY.fesetenv(_USUAL_FLOAT_MODE)
+    try:
+        yield
+    finally:
+        _LIBRARY.fesetenv(before)
 
 
 @functools.cache
@@ -31,10 +62,8 @@ def _gemm(dtype: np.dtype) -> Callable[..., None] | None:
     name, number = (
         ("cblas_sgemm", ctypes.c_float) if dtype == np.float32 else ("cblas_dgemm", ctypes.c_double)
     )
-    # A library's symbols include those of the libraries that it was linked against.
-    library = ctypes.CDLL(np._core._multiarray_umath.__file__)  # type: ignore[attr-defined]
     for spelling, integer in _SPELLINGS:
-        if function := getattr(library, spelling.format(name), None):
+        if function := getattr(_LIBRARY, spelling.format(name), None):
             matrix = ctypes.c_void_p, integer
             function.argtypes = [
                 *[ctypes.c_int] * 3,
@@ -64,7 +93,8 @@ def _runs_at_full_speed() -> bool:
 
 
 def is_usable(dtype: np.dtype) -> bool:
-    return dtype in (np.float32, np.float64) and _runs_at_full_speed() and _gemm(dtype) is not None
+    floats = dtype in (np.float32, np.float64) and _USUAL_FLOAT_MODE is not None
+    return floats and _runs_at_full_speed() and _gemm(dtype) is not None
 
 
 def add_product(
@@ -83,7 +113,8 @@ def add_product(
     def add(_context: Any, result: Any, _total: Any, *operands: Any) -> None:
         for matrices in zip(*(np.asarray(x).reshape(count, -1) for x in (result, *operands)), strict=True):
             c, x, y = (matrix.ctypes.data for matrix in matrices)
-            gemm(_ROW_MAJOR, *layouts, rows, columns, terms, 1, x, a_stride, y, b_stride, 1, c, columns)
+            with _multiplying, _usual_float_mode():
+                gemm(_ROW_MAJOR, *layouts, rows, columns, terms, 1, x, a_stride, y, b_stride, 1, c, columns)
 
     like = jax.ShapeDtypeStruct(total.shape, total.dtype)
     return buffer_callback(add, like, input_output_aliases={0: 0})(total, a, b)
