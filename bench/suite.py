@@ -21,7 +21,7 @@ def jobs(scale):
     n, memory = 16384, max(round(512e6 * scale**2), 8_000_000)
     square = matrices((n, n), (n, n))
 
-    def product(name, title, inputs=square, targets=None, others=("Dask",), tolerance=1e-3, **settings):
+    def product(name, title, inputs=square, targets=None, others=PEERS[:2], tolerance=1e-3, **settings):
         expression = Expression(inputs, **{"memory": memory, **settings})
         if targets is None:
             return expression.job(name, title, {"NumPy": 0.85}, others, tolerance, baseline="square")
