@@ -84,9 +84,7 @@ def jobs(scale):
         ),
         product("grids", "chunks of 1000 x 3000 times 1500 x 700", other_grid, peer_chunks=peer_chunks),
         product("small-budget", "square, a quarter of the memory", memory=max(memory // 4, 4_000_000)),
-        product(
-            "batch", "65536 products of 64 x 64", batch, {"plain IO": 1 / 1.25}, ("NumPy", "Dask", "Cubed")
-        ),
+        product("batch", "65536 products of 64 x 64", batch, others=("plain IO", *PEERS[:2])),
         product(
             "outer",
             "32768 x 1024 times 1024 x 32768",

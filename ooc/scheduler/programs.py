@@ -26,6 +26,9 @@ _GPU_OPTIONS = {
     "xla_allow_excess_precision": False,
     # Otherwise scatters add in any order, and each process picks a product's algorithm by timing it.
     "xla_gpu_deterministic_ops": True,
+    # With these on, two int8 products of 61 terms that shared an operand came out wrong on an H200.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_dot_merger_threshold_mb": 0,
 }
 
 
