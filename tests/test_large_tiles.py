@@ -1,5 +1,6 @@
 """Tiles large enough for the CPU's fast routes: BLAS, and reads that bypass the page cache."""
 
+import math
 import os
 import signal
 import subprocess
@@ -41,6 +42,18 @@ def test_ragged_products_in_every_layout(gemm_calls, stored, spec, dtype):
     product = ooc.einsum(spec, stored(a, (400, 400)), stored(b, (400, 400)))
     found = product.persist(memory=np.dtype(dtype).itemsize * 3 * 10**6).compute()
     np.testing.assert_array_equal(found, np.einsum(spec, a, b, optimize=True), strict=True)
+    assert len(gemm_calls) > 1
+    assert sum(math.prod(call[3:6]) for call in gemm_calls) == math.prod(sizes.values())
+
+
+@pytest.mark.parametrize("memory", ["6MB", "9MB", "14MB"])
+def test_ragged_tiles_with_several_axes_in_a_role(gemm_calls, stored, memory):
+    a, b = whole_numbers((23, 37, 29, 41)), whole_numbers((29, 41, 301), seed=1)
+    x, y = stored(a, (16, 20, 16, 25)), stored(b, (16, 25, 160))
+    product = ooc.einsum("hikl,klj->hij", x, y)
+    found = ooc.compute(product.max(0), ooc.einsum("hikl,hikl->hi", x, x), memory=memory)
+    np.testing.assert_array_equal(found[0], np.tensordot(a, b).max(0))
+    np.testing.assert_array_equal(found[1], (a * a).sum((2, 3)))
     assert len(gemm_calls) > 1
 
 

@@ -98,9 +98,16 @@ def is_usable(dtype: np.dtype) -> bool:
 
 
 def add_product(
-    total: jax.Array, a: jax.Array, b: jax.Array, extents: tuple[int, ...], transposed: tuple[bool, bool]
+    total: jax.Array,
+    a: jax.Array,
+    b: jax.Array,
+    extents: tuple[int, ...],
+    used: jax.Array,
+    transposed: tuple[bool, bool],
 ) -> jax.Array:
     """`total + a @ b`, where `extents` are the number of matrices and their rows, columns and terms.
+
+    `used` says how many of the rows, columns and terms take part.
 
     Only the order of each array's elements counts, and not its shape: XLA would copy a reshaped total.
     """
@@ -110,11 +117,12 @@ def add_product(
     layouts = [_TRANSPOSED if flag else _AS_STORED for flag in transposed]
     a_stride, b_stride = rows if transposed[0] else terms, terms if transposed[1] else columns
 
-    def add(_context: Any, result: Any, _total: Any, *operands: Any) -> None:
+    def add(_context: Any, result: Any, _total: Any, used: Any, *operands: Any) -> None:
+        sides = np.asarray(used).tolist()
         for matrices in zip(*(np.asarray(x).reshape(count, -1) for x in (result, *operands)), strict=True):
             c, x, y = (matrix.ctypes.data for matrix in matrices)
             with _multiplying, _usual_float_mode():
-                gemm(_ROW_MAJOR, *layouts, rows, columns, terms, 1, x, a_stride, y, b_stride, 1, c, columns)
+                gemm(_ROW_MAJOR, *layouts, *sides, 1, x, a_stride, y, b_stride, 1, c, columns)
 
     like = jax.ShapeDtypeStruct(total.shape, total.dtype)
-    return buffer_callback(add, like, input_output_aliases={0: 0})(total, a, b)
+    return buffer_callback(add, like, input_output_aliases={0: 0})(total, used, a, b)

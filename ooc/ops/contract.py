@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -92,19 +92,28 @@ def _extents(tile: Tile) -> tuple[int, ...]:
     return _Roles.of(tile.labels[0], tile.labels[1], tile.ndim).extents(tile)
 
 
-def _added_in_blas(tile: Tile, state: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
-    """BLAS takes either operand transposed, so matrices stay in the layout that they have."""
-    left, right = tile.labels
-    if tile.ndim - 1 not in right:
-        a, b, left, right = b, a, right, left
+def _added_in_blas(tile: Tile, state: jax.Array, operands: Sequence[jax.Array]) -> jax.Array:
+    """BLAS takes either operand transposed, so matrices stay in the layout that they have.
+
+    It also stops short of the padding along the first label of each role.
+    """
+    order = (0, 1) if tile.ndim - 1 in tile.labels[1] else (1, 0)
+    left, right = (tile.labels[i] for i in order)
     roles = _Roles.of(left, right, tile.ndim)
     batch, rows, columns, summed = roles.batch, roles.rows, roles.columns, roles.summed
+    used = [
+        tile.extents.get(first, tile.sizes[first]) * math.prod(tile.sizes[label] for label in others)
+        for first, *others in (rows, columns, summed)
+    ]
+    inner = replace(tile, extents={label: n for label, n in tile.extents.items() if label != summed[0]})
+    a, b = (inner.mask(operands[i], 0, i) for i in order)
     transposed = left[-1] in rows, right[-1] in summed
     total = blas.add_product(
         tile.align(state, range(tile.ndim), batch + rows + columns),
         tile.align(a, left, batch + (summed + rows if transposed[0] else rows + summed)),
         tile.align(b, right, batch + (columns + summed if transposed[1] else summed + columns)),
         roles.extents(tile),
+        jnp.array(used, np.int64),
         transposed,
     )
     return tile.align(total, batch + rows + columns)
@@ -118,6 +127,7 @@ class Contract(Fold):
     any_rank = True
     commutes = True
     any_order = True
+    skips_padding = True
 
     @property
     def name(self) -> str:
@@ -131,11 +141,11 @@ class Contract(Fold):
         return jnp.zeros(tile.shape, self._total_type)
 
     def step(self, tile: Tile, state: jax.Array, *operands: jax.Array) -> jax.Array:
+        if self._suits_blas(tile):
+            return _added_in_blas(tile, state, [x.astype(state.dtype) for x in operands])
         a, b = (tile.mask(x, 0, i) for i, x in enumerate(operands))
         left, right = tile.labels
         roles = _Roles.of(left, right, tile.ndim)
-        if self._suits_blas(tile):
-            return _added_in_blas(tile, state, a.astype(state.dtype), b.astype(state.dtype))
         _, rows, columns, _ = roles.extents(tile)
         # XLA copies a left operand whose summed axis comes first, so that should be the smaller one.
         if left and right and left[-1] in roles.rows and (right[-1] in roles.summed or columns < rows):

@@ -246,10 +246,8 @@ def _trace(
 
     for i, child in enumerate(children):
         if not child.is_carry:
-            # Padding along the result's own axes is dropped later, and needs no mask.
-            folded = {label: extent for label, extent in real.items() if label not in child.labels}
             updated[i] = tuple(
-                folded_in(call, state, folded) for call, state in zip(child.held, updated[i], strict=True)
+                folded_in(call, state, real) for call, state in zip(child.held, updated[i], strict=True)
             )
     return tuple(updated), tuple(arranged(write.value, write.labels) for write in phase.writes)
 

@@ -14,6 +14,7 @@ from ooc import graph
 from ooc.blocks.boxes import Box, Shape, ceil_div
 from ooc.blocks.reader import Layout, Reader
 from ooc.graph import Node, Source
+from ooc.kernel import Fold
 from ooc.scheduler.loops import Tiling
 from ooc.scheduler.structure import Phase, Structure
 
@@ -121,12 +122,16 @@ class Stage:
                         yield from self._descend(number, other)
                     yield from self._descend(number, at)
 
-    def padded_labels(self, phase: Phase) -> tuple[int, ...]:
-        """The labels that `phase` folds and whose last tile is padded."""
-        children = (self.structure.phases[child] for child in phase.children)
-        folded = {label for child in children if not child.is_carry for label in self.structure.folded(child)}
+    def padded_labels(self, phase: Phase, large: bool) -> tuple[int, ...]:
+        """The labels whose last tile is padded, of those that the folds of `phase` want to know about."""
+        wanted: set[int] = set()
+        for child in (self.structure.phases[child] for child in phase.children):
+            if not child.is_carry:
+                wanted |= self.structure.folded(child)
+                if large and any(isinstance(x.kernel, Fold) and x.kernel.skips_padding for x in child.held):
+                    wanted |= child.labels
         tile, sizes = self.tiling.tile, self.structure.sizes
-        return tuple(label for label in sorted(folded) if self.counts[label] * tile[label] != sizes[label])
+        return tuple(label for label in sorted(wanted) if self.counts[label] * tile[label] != sizes[label])
 
     def is_complete(self, phase: int, at: Shape) -> bool:
         """Whether the step of its parent at `at` is the last to update the state of `phase`."""

@@ -93,14 +93,15 @@ class Stream:
         self._readers = ThreadPoolExecutor(stage.tiling.readers, "ooc-read")
         self._writers = ThreadPoolExecutor(stage.tiling.writers, "ooc-write")
         self._computer = ThreadPoolExecutor(1, "ooc-compute")
-        self._launch = self._computer.submit if math.prod(stage.tiling.tile) >= _THREADED_TERMS else _at_once
+        large = device.platform == "cpu" and math.prod(stage.tiling.tile) >= _THREADED_TERMS
+        self._launch = self._computer.submit if large else _at_once
         self._feeder = Feeder(stage, device, machine.device_memory is not None, self._how_to_read)
         self._writes: deque[Future] = deque()
         self._states: dict[tuple[int, Shape], State] = {}
         self._kernels: dict[Any, Any] = {}
         structure = stage.structure
         self._state_labels = [sorted(phase.labels) for phase in structure.phases]
-        self._padded = [stage.padded_labels(phase) for phase in structure.phases]
+        self._padded = [stage.padded_labels(phase, large) for phase in structure.phases]
         self._settings = ExitStack()
         # Results that have been written, whose memory later results reuse. Fresh pages are slow to touch.
         self._spares: list[list[tuple]] = [[] for _ in structure.phases]
