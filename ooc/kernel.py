@@ -127,8 +127,10 @@ class Fold(Kernel, ABC):
     commutes: ClassVar[bool] = False
     # Whether an operand's axes may come in the order in which they are stored, which spares a transpose.
     any_order: ClassVar[bool] = False
-    # Whether large tiles should come with the extents of the result's axes too, to spare work on padding.
-    skips_padding: ClassVar[bool] = False
+
+    def skips_padding(self, tile: Tile) -> bool:
+        """Whether `step` spends no time on padding, given the extents of the result's axes too."""
+        return False
 
     @abstractmethod
     def init(self, tile: Tile) -> State:

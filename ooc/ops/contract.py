@@ -127,7 +127,6 @@ class Contract(Fold):
     any_rank = True
     commutes = True
     any_order = True
-    skips_padding = True
 
     @property
     def name(self) -> str:
@@ -221,6 +220,9 @@ class Contract(Fold):
         large = math.prod(sides) >= 2**24 and min(sides) >= 8 and tile.shape[-1] >= 128
         floats = tile.dtypes[0] not in _BYTE_TYPES and not self._suits_bfloat16(tile)
         return tile.platform == "cpu" and large and floats and blas.is_usable(self._total_type)
+
+    def skips_padding(self, tile: Tile) -> bool:
+        return self._suits_blas(tile)
 
     def combine(self, first: jax.Array, second: jax.Array) -> jax.Array:
         return first + second

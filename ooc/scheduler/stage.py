@@ -14,7 +14,6 @@ from ooc import graph
 from ooc.blocks.boxes import Box, Shape, ceil_div
 from ooc.blocks.reader import Layout, Reader
 from ooc.graph import Node, Source
-from ooc.kernel import Fold
 from ooc.scheduler.loops import Tiling
 from ooc.scheduler.structure import Phase, Structure
 
@@ -122,15 +121,14 @@ class Stage:
                         yield from self._descend(number, other)
                     yield from self._descend(number, at)
 
-    def padded_labels(self, phase: Phase, large: bool) -> tuple[int, ...]:
+    def padded_labels(self, phase: Phase, platform: str, precision: str) -> tuple[int, ...]:
         """The labels whose last tile is padded, of those that the folds of `phase` want to know about."""
-        wanted: set[int] = set()
+        tile, sizes, wanted = self.tiling.tile, self.structure.sizes, set[int]()
         for child in (self.structure.phases[child] for child in phase.children):
             if not child.is_carry:
                 wanted |= self.structure.folded(child)
-                if large and any(isinstance(x.kernel, Fold) and x.kernel.skips_padding for x in child.held):
+                if any(call.skips_padding(tile, platform, precision) for call in child.held):
                     wanted |= child.labels
-        tile, sizes = self.tiling.tile, self.structure.sizes
         return tuple(label for label in sorted(wanted) if self.counts[label] * tile[label] != sizes[label])
 
     def is_complete(self, phase: int, at: Shape) -> bool:

@@ -101,7 +101,9 @@ class Stream:
         self._kernels: dict[Any, Any] = {}
         structure = stage.structure
         self._state_labels = [sorted(phase.labels) for phase in structure.phases]
-        self._padded = [stage.padded_labels(phase, large) for phase in structure.phases]
+        self._padded = [
+            stage.padded_labels(phase, device.platform, machine.precision) for phase in structure.phases
+        ]
         self._settings = ExitStack()
         # Results that have been written, whose memory later results reuse. Fresh pages are slow to touch.
         self._spares: list[list[tuple]] = [[] for _ in structure.phases]

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ooc.blocks.boxes import Shape
-from ooc.kernel import Kernel, Tile
+from ooc.kernel import Fold, Kernel, Tile
 
 Binding = tuple[int | None, ...]
 # A value of a program: its place among the loads, finished folds and calls, and which result of that.
@@ -61,6 +61,11 @@ class Call:
         own = extents(self.binding, sizes)
         return Tile(
             self.labels, self.operand_dtypes, own, self.ndim, self.scanned, platform, precision, padded
+        )
+
+    def skips_padding(self, sizes: Shape, platform: str, precision: str) -> bool:
+        return isinstance(self.kernel, Fold) and self.kernel.skips_padding(
+            self.tile(sizes, platform, precision)
         )
 
 

@@ -189,6 +189,14 @@ def _probed_state_bytes(call: Call, sizes: Shape) -> int:
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
 
+def _share_worked(fold: Call, structure: Structure, tile: Shape, hardware: Machine) -> float:
+    """How much of its tiles a fold works on, on average. A cluster's workers may have other kernels."""
+    if not (hardware.local and fold.skips_padding(tile, hardware.platform, hardware.precision)):
+        return 1
+    sides = ((structure.sizes[x], tile[x]) for x in set(fold.binding) if x is not None)
+    return math.prod(size / (ceil_div(size, length) * length) for size, length in sides if size)
+
+
 def _kernel(structure: Structure, phase: Phase, tile: Shape, hardware: Machine) -> tuple[float, int, int]:
     """The time of one step, its temporaries, and its largest value."""
 
@@ -220,7 +228,9 @@ def _kernel(structure: Structure, phase: Phase, tile: Shape, hardware: Machine) 
             continue
         own = call.tile(tile, hardware.platform, hardware.precision)
         spans.append(call.binding[: call.ndim])
-        seconds += call.kernel.seconds(own)
+        seconds += call.kernel.seconds(own) * (
+            _share_worked(call, structure, tile, hardware) if call in folds else 1
+        )
         scratch += call.kernel.scratch(own)
         for i, ref in enumerate(call.args):
             copies[ref] = math.prod(own.operand_shape(i)) * call.operand_dtypes[i].itemsize
