@@ -102,6 +102,10 @@ class Kernel:
         """Bytes of temporaries for one tile, besides one copy each of operands, state and results."""
         return 0
 
+    def copies_operands(self, tile: Tile) -> bool:
+        """Whether it may copy an operand that is a tile as it was read."""
+        return True
+
 
 class Elementwise(Kernel, ABC):
     """Each element of the result depends on the same element of each operand."""

@@ -224,6 +224,10 @@ class Contract(Fold):
     def skips_padding(self, tile: Tile) -> bool:
         return self._suits_blas(tile)
 
+    def copies_operands(self, tile: Tile) -> bool:
+        matrices = len(tile.sizes) == 3 and all(len(labels) == 2 for labels in tile.labels)
+        return not (matrices and self.dtype not in _HALF_TYPES and self._suits_blas(tile))
+
     def combine(self, first: jax.Array, second: jax.Array) -> jax.Array:
         return first + second
 
@@ -244,7 +248,9 @@ class Contract(Fold):
         total = rows * columns * self._total_type.itemsize
         # A tile of totals that outgrows the processor's caches slows the whole product.
         slowdown = 1.15 if total > 2**24 and tile.platform == "cpu" else 1
-        return batch * (rows * columns * terms / per_second * slowdown + (operands + 1.5 * total) / 1e10)
+        work = batch * (rows * columns * terms / per_second * slowdown + (operands + 1.5 * total) / 1e10)
+        # The Python around a call of BLAS runs with cold caches, and takes up to two milliseconds.
+        return work + (min(work, 1.5e-3) if self._suits_blas(tile) else 0)
 
     def scratch(self, tile: Tile) -> int:
         operands = sum(math.prod(tile.operand_shape(i)) for i in range(2))

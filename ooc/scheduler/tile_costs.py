@@ -233,7 +233,10 @@ def _kernel(structure: Structure, phase: Phase, tile: Shape, hardware: Machine) 
         )
         scratch += call.kernel.scratch(own)
         for i, ref in enumerate(call.args):
-            copies[ref] = math.prod(own.operand_shape(i)) * call.operand_dtypes[i].itemsize
+            count = math.prod(own.operand_shape(i))
+            as_read = ref[0] < len(phase.loads) and elements(spans[ref[0]]) == count
+            if not (as_read and hardware.local) or call.kernel.copies_operands(own):
+                copies[ref] = count * call.operand_dtypes[i].itemsize
         if number < len(phase.calls):
             copies[len(spans) - 1, -1] = (
                 math.prod(own.shape) * itemsize * (2 if isinstance(call.kernel, Fold) else 1)
