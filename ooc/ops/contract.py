@@ -248,9 +248,7 @@ class Contract(Fold):
         total = rows * columns * self._total_type.itemsize
         # A tile of totals that outgrows the processor's caches slows the whole product.
         slowdown = 1.15 if total > 2**24 and tile.platform == "cpu" else 1
-        work = batch * (rows * columns * terms / per_second * slowdown + (operands + 1.5 * total) / 1e10)
-        # The Python around a call of BLAS runs with cold caches, and takes up to two milliseconds.
-        return work + (min(work, 1.5e-3) if self._suits_blas(tile) else 0)
+        return batch * (rows * columns * terms / per_second * slowdown + (operands + 1.5 * total) / 1e10)
 
     def scratch(self, tile: Tile) -> int:
         operands = sum(math.prod(tile.operand_shape(i)) for i in range(2))

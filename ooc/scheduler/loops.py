@@ -226,6 +226,8 @@ class Nest:
             load.nbytes * load.tiles * n for load, n in zip(loads, transfers, strict=True)
         )
         seconds = self.costs.seconds + sum(load_seconds) + crossing * machine.TRANSFER_SECONDS_PER_BYTE
+        reread = sum(load.cost.stored_bytes * max(n - 1, 0) for load, n in zip(loads, reads, strict=True))
+        seconds += reread * machine.REREAD_SECONDS_PER_BYTE
         parts, seconds = min(
             ((n, self._with_points(seconds, n, snapshot)) for n in dict.fromkeys((parts, 1))),
             key=lambda x: x[1],

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 READ_SECONDS_PER_BYTE = 1e-9
 WRITE_SECONDS_PER_BYTE = 2e-9
+# The disk may be slower than that, so between plans of about equal time the one that reads less wins.
+REREAD_SECONDS_PER_BYTE = 4e-10
 COPY_SECONDS_PER_BYTE = 1.5e-10
 TRANSFER_SECONDS_PER_BYTE = 1e-10
 # Opening a chunk, creating one, and one more system call within it.
