@@ -104,7 +104,7 @@ class Stream:
         self._padded = [
             stage.padded_labels(phase, device.platform, machine.precision) for phase in structure.phases
         ]
-        self._settings = ExitStack()
+        self._cleanup = ExitStack()
         # Results that have been written, whose memory later results reuse. Fresh pages are slow to touch.
         self._spares: list[list[tuple]] = [[] for _ in structure.phases]
         self._recycles = [
@@ -118,20 +118,22 @@ class Stream:
         ]
 
     def __enter__(self) -> Self:
-        self._settings.enter_context(numpy_semantics())
+        # Each of these runs even if Ctrl-C interrupts another.
+        self._cleanup.callback(self._free)
+        for threads in (self._writers, self._computer, self._readers):
+            self._cleanup.callback(threads.shutdown, cancel_futures=True)
+        self._cleanup.enter_context(numpy_semantics())
         return self
 
     def __exit__(self, *error: object) -> None:
-        try:
+        with self._cleanup:
             if error[0] is None:
                 self.drain()
-        finally:
-            self._settings.close()
-            for threads in (self._readers, self._computer, self._writers):
-                threads.shutdown(cancel_futures=True)
-            self._feeder.close()
-            # A traceback would otherwise keep every buffer alive.
-            del self._feeder, self._states, self._assemblers, self._spares
+
+    def _free(self) -> None:
+        self._feeder.close()
+        # A traceback would otherwise keep every buffer alive.
+        del self._feeder, self._states, self._assemblers, self._spares
 
     def run(self, tasks: Iterable[Task]) -> Iterator[Task]:
         """Yields each task when its kernels have run. Its writes may still be in `pending_writes`."""
