@@ -153,6 +153,12 @@ def recorder_survives_deferred_programs_in_flat_memory(folder):
 
 @case
 def recorder_commits_all_or_nothing(folder):
+    # On an accelerator, earlier releases of JAX never forget a callback's error.
+    with jax.default_device(None if jax.__version_info__ >= (0, 12, 1) else jax.devices("cpu")[0]):
+        fail_recordings(folder)
+
+
+def fail_recordings(folder):
     path = folder / "r.zarr"
     with ooc.recorder(path) as record:
         stale = jax.jit(lambda x: record("x", x))
