@@ -45,6 +45,8 @@ class Tile:
     precision: str = "highest"
     # For labels along which this tile may be padded, the extent of real values (a traced scalar).
     extents: Mapping[int, Any] = field(default_factory=dict)
+    # False for a fold whose step runs in one compiled kernel with those of other folds.
+    alone: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:

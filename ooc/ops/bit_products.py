@@ -1,4 +1,4 @@
-"""Products of boolean matrices by counting bits, which on a CPU beats multiplying bytes several times."""
+"""Products of boolean matrices by counting bits, which is the faster on a CPU without int8 instructions."""
 
 import jax
 import jax.numpy as jnp

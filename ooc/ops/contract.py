@@ -61,7 +61,8 @@ def _before_widening(x: Node) -> Node:
 
 def _counts_bits(tile: Tile, batch: int, rows: int, columns: int, terms: int) -> bool:
     booleans = tile.dtypes[0] == tile.dtypes[1] == np.dtype(bool)
-    return booleans and tile.platform == "cpu" and batch == 1 and is_worth_packing(rows, columns, terms)
+    slow_bytes = tile.platform == "cpu" and not processor.multiplies_int8()
+    return booleans and slow_bytes and batch == 1 and is_worth_packing(rows, columns, terms)
 
 
 @dataclass(frozen=True)
@@ -219,7 +220,8 @@ class Contract(Fold):
         # XLA is the faster for small matrices, and for results with short rows.
         large = math.prod(sides) >= 2**24 and min(sides) >= 8 and tile.shape[-1] >= 128
         floats = tile.dtypes[0] not in _BYTE_TYPES and not self._suits_bfloat16(tile)
-        return tile.platform == "cpu" and large and floats and blas.is_usable(self._total_type)
+        # OpenBLAS's threads spin between calls, which would slow XLA's work on any other fold.
+        return tile.platform == "cpu" and tile.alone and large and floats and blas.is_usable(self._total_type)
 
     def skips_padding(self, tile: Tile) -> bool:
         return self._suits_blas(tile)
@@ -248,6 +250,9 @@ class Contract(Fold):
         total = rows * columns * self._total_type.itemsize
         # A tile of totals that outgrows the processor's caches slows the whole product.
         slowdown = 1.15 if total > 2**24 and tile.platform == "cpu" else 1
+        if self._suits_bfloat16(tile):
+            # The product and the rounded operands are temporaries, and larger ones get fresh pages each time.
+            slowdown = 0.75 if total + 2 * (rows + columns) * terms > 24 * 2**20 else 0.55
         return batch * (rows * columns * terms / per_second * slowdown + (operands + 1.5 * total) / 1e10)
 
     def scratch(self, tile: Tile) -> int:

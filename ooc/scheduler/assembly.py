@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ooc import graph
 from ooc.blocks.boxes import ceil_div
@@ -95,7 +95,8 @@ def assemble(
             for i, result in enumerate(made.results)
             if paths[i] == path
         )
-        held = tuple(call(term, drafts[path[:-1]]) for term in draft.held.values())
+        alone = sum(len(other.held) for place, other in drafts.items() if place[:-1] == path[:-1]) == 1
+        held = tuple(replace(call(term, drafts[path[:-1]]), alone=alone) for term in draft.held.values())
         loads = tuple(map(load, draft.loads))
         phases.append(Phase(path[-1], position.get(path[:-1]), loads, held, calls, writes, tuple(children)))
     phases += carries

@@ -53,6 +53,7 @@ class Call:
     scanned: int | None
     operand_dtypes: tuple[np.dtype, ...]
     dtypes: tuple[np.dtype, ...]
+    alone: bool = True
 
     def tile(
         self, sizes: Shape, platform: str, precision: str, real: Mapping[int, Any] | None = None
@@ -60,7 +61,15 @@ class Call:
         padded = {self.binding.index(x): extent for x, extent in (real or {}).items() if x in self.binding}
         own = extents(self.binding, sizes)
         return Tile(
-            self.labels, self.operand_dtypes, own, self.ndim, self.scanned, platform, precision, padded
+            self.labels,
+            self.operand_dtypes,
+            own,
+            self.ndim,
+            self.scanned,
+            platform,
+            precision,
+            padded,
+            self.alone,
         )
 
     def skips_padding(self, sizes: Shape, platform: str, precision: str) -> bool:
