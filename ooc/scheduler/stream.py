@@ -68,8 +68,7 @@ def _at_once(function: Callable[..., Any], *args: Any) -> Future:
 def _run_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
     # JAX returns before the kernel has finished. Releasing the tiles any earlier would let
     # a reader overwrite them.
-    with numpy_semantics():
-        return jax.block_until_ready(kernel(*args))
+    return jax.block_until_ready(kernel(*args))
 
 
 class Stream:
@@ -93,8 +92,7 @@ class Stream:
         self._readers = ThreadPoolExecutor(stage.tiling.readers, "ooc-read")
         self._writers = ThreadPoolExecutor(stage.tiling.writers, "ooc-write")
         self._computer = ThreadPoolExecutor(1, "ooc-compute")
-        large = device.platform == "cpu" and math.prod(stage.tiling.tile) >= _THREADED_TERMS
-        self._launch = self._computer.submit if large else _at_once
+        self._threaded = device.platform == "cpu" and math.prod(stage.tiling.tile) >= _THREADED_TERMS
         self._feeder = Feeder(stage, device, machine.device_memory is not None, self._how_to_read)
         self._writes: deque[Future] = deque()
         self._states: dict[tuple[int, Shape], State] = {}
@@ -179,6 +177,12 @@ class Stream:
         large = math.prod(shape) * node.dtype.itemsize >= _THREADED_BYTES and not self._one_step
         return self._readers.submit if large or node in self._remote else _at_once
 
+    def _launch(self, kernel: Callable[..., Any], *args: Any) -> Any:
+        if not self._threaded:
+            return _run_kernel(kernel, *args)
+        # JAX's settings belong to a thread, and `__enter__` has made only this one's.
+        return self._computer.submit(numpy_semantics()(_run_kernel), kernel, *args).result()
+
     def _init(self, phase: int) -> Any:
         if phase not in self._kernels:
             with self._clock.spent_on("compiling"):
@@ -226,9 +230,7 @@ class Stream:
         with self._clock.spent_on("waiting on reads"):
             tiles = [future.result() for future in futures]
         with self._clock.spent_on("kernels"):
-            after, results = self._launch(
-                _run_kernel, kernel, own, before, spares, tiles, real_extents
-            ).result()
+            after, results = self._launch(kernel, own, before, spares, tiles, real_extents)
         for entry in entries:
             entry.release()
         for key, state in zip(keys, after, strict=True):
