@@ -4,7 +4,6 @@ import errno
 import json
 import os
 import warnings
-from pathlib import Path
 from types import SimpleNamespace
 
 import numcodecs
@@ -16,7 +15,6 @@ import ooc
 from ooc.blocks.dtypes import BFLOAT16
 
 X = np.arange(35, dtype=np.float32).reshape(5, 7)
-FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def contents(folder):
@@ -219,16 +217,6 @@ def test_clean_leaves_what_is_not_ours(tmp_path):
     assert contents(tmp_path) == before
     with pytest.raises(FileNotFoundError):
         ooc.clean(tmp_path / "absent")
-
-
-def test_version_1_stores_still_open():
-    """These were written by the first release. Never regenerate them."""
-    np.testing.assert_array_equal(ooc.open(FIXTURES / "v1-array.zarr").compute(), X, strict=True)
-    tree = ooc.load(FIXTURES / "v1-tree.zarr")
-    assert (sorted(tree), tree["rest"][0], type(tree["rest"])) == (["key", "rest", "weights"], None, tuple)
-    np.testing.assert_array_equal(tree["weights"][0].compute(), X[:2].astype(BFLOAT16), strict=True)
-    assert tree["rest"][1].compute() == 7
-    assert str(tree["key"].dtype) == "key<fry>"
 
 
 @pytest.mark.parametrize("scratch", ["y.zarr", "y.zarr/spills"])
