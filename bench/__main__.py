@@ -7,7 +7,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from bench import report, runner, suite
+from bench.harness import report, runner
+from bench.jobs import suite
 
 _QUICK_SCALE = 1 / 16
 _QUICK_JOBS = ("square", "gram", "moments")

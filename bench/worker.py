@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import suite
+from bench.jobs import suite
 
 
 def _blocks_read():

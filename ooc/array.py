@@ -16,12 +16,18 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import ooc
-from ooc import display, neighbours, storing, subscripts
+from ooc.eager import lazy_index
 from ooc.graph import Node
-from ooc.ops import elementwise, shapes
+from ooc.interop import display
+from ooc.interop.to_dask import to_dask
+from ooc.jobs import compute as jobs
+from ooc.jobs.batches import batches
+from ooc.jobs.store import store_one
+from ooc.jobs.to_jax import to_jax
+from ooc.ops import elementwise
 from ooc.ops.core import as_node, cast, check_device
+from ooc.ops.movement import shapes
 from ooc.options import resolve
-from ooc.scheduler import delivery, jobs
 
 API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
@@ -250,22 +256,22 @@ class Array:
     ) -> Array:
         """Write a Zarr v3 store, or a `.npy` file by its suffix, all or nothing. Returns it, opened."""
         layout = {"chunks": chunks, "shards": shards, "compressor": compressor}
-        return Array(storing.store_one(self._node, path, overwrite=overwrite, **layout, **options))
+        return Array(store_one(self._node, path, overwrite=overwrite, **layout, **options))
 
     def to_jax(self, device: Any = None, **options: Any) -> jax.Array:
         """The values as a `jax.Array` on `device`, which may be a `Sharding`."""
-        return delivery.to_jax(self._node, device, resolve(options))
+        return to_jax(self._node, device, resolve(options))
 
     def batches(self, size: int, *, axis: int = 0, device: Any = None, **options: Any) -> Iterator[jax.Array]:
         """Consecutive slices of `size` along `axis` as JAX arrays, read ahead. The last may be shorter."""
         if operator.index(size) < 1:
             raise ValueError(f"The size of a batch must be at least 1, not {size}.")
         axis = np.lib.array_utils.normalize_axis_index(axis, self.ndim)
-        return delivery.batches(self._node, operator.index(size), axis, device, resolve(options))
+        return batches(self._node, operator.index(size), axis, device, resolve(options))
 
     def to_dask(self, *, chunks: Any = "auto", **options: Any) -> Any:
         """A Dask array, each of whose blocks is computed as one job with these options."""
-        return neighbours.to_dask(self._node, chunks, resolve(options))
+        return to_dask(self._node, chunks, resolve(options))
 
     def astype(
         self,
@@ -346,11 +352,11 @@ class Array:
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
 
     def __getitem__(self, key: Any, /) -> Array:
-        return Array(subscripts.get(self._node, unwrapped(key)))
+        return Array(lazy_index.get(self._node, unwrapped(key)))
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         """Give this handle a new lazy value. Earlier slices and expressions keep theirs; no file changes."""
-        self._node = subscripts.put(self._node, unwrapped(key), unwrapped(value))
+        self._node = lazy_index.put(self._node, unwrapped(key), unwrapped(value))
 
     def __len__(self) -> int:
         if not self.ndim:

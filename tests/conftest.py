@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import ooc
+from tests.support.folders import ROOT, SHARED
+from tests.support.s3_service import bucket, service  # noqa: F401
 
-SHARED = Path(__file__).resolve().parents[2] / "shared"
-
+# The processes that tests start import this checkout and `tests.support`, from any folder.
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 # On a GPU, test processes have to share its memory, and JAX's answers must not come from TF32.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_default_matmul_precision", "highest")

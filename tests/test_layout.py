@@ -1,6 +1,7 @@
 """The shape of the project: which way imports run, what is declared, and what its files speak of."""
 
 import ast
+import collections
 import functools
 import graphlib
 import re
@@ -10,24 +11,35 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[1]
+from tests.support.folders import ROOT
+
 SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))
 EXTRAS = SETTINGS["project"]["optional-dependencies"]
 
-# All that the lower layers may import from the package, besides themselves.
-BASE = {"errors", "units"}
+# The layers of each folder, lowest first. A part imports only from lower layers, so not from the parts
+# that share its own. Every folder stands here. The order of other files follows from their imports.
 LAYERS = {
-    "errors": set(),
-    "units": set(),
-    "blocks": BASE,
-    "options": BASE,
-    "kernel": BASE | {"blocks"},
-    "graph": BASE | {"blocks", "kernel"},
-    "ops": BASE | {"blocks", "kernel", "graph"},
-    "scheduler": BASE | {"blocks", "kernel", "graph", "options"},
+    "ooc": [
+        "errors units",
+        "blocks options",
+        "kernel",
+        "graph",
+        "ops scheduler",
+        "jobs",
+        "eager interop",
+        "array",
+        "namespace row_store random",
+        "bridge linalg",
+        "genomics",
+        "cli",
+    ],
+    "ooc.blocks": ["reader", "io", "formats", "transactions", "opening", "adapters workspaces verifying"],
+    "ooc.blocks.formats": ["flat collection", "zarr", "registry"],
+    "ooc.ops": ["core", "elementwise", "reductions", "ordering", "movement", "products creation"],
+    "ooc.scheduler": ["program", "fusion reading", "planning runtime", "executors", "execute"],
+    "ooc.bridge": ["equations", "rules host", "lowering", "tracing"],
+    "ooc.genomics": ["genotypes", "io", "counts"],
 }
-# The only parts that may import each of the upper layers.
-USERS = {"linalg": {"genomics", "cli"}, "genomics": {"cli"}, "cli": {"__main__"}}
 # Dask's extra brings the first. The second is used if the user has it, and an error says how to get it.
 UNDECLARED = {"distributed", "hdf5plugin"}
 
@@ -41,6 +53,7 @@ def module_name(path):
 
 
 MODULES = {module_name(path): path for path in sources("ooc")}
+FOLDERS = [module for module, path in MODULES.items() if path.name == "__init__.py"]
 
 
 @functools.cache
@@ -67,11 +80,20 @@ def part(module):
     return "".join(module.split(".")[1:2])
 
 
-def crossings():
+def crossings(folder):
+    """Which parts of `folder`, files or folders, each of its parts imports."""
+    depth, found = folder.count(".") + 1, {}
     for module, path in MODULES.items():
-        for name in imports(path):
-            if name.split(".")[0] == "ooc" and part(name) != part(module):
-                yield module, name
+        if module.startswith(f"{folder}."):
+            own = module.split(".")[depth]
+            inside = {name.split(".")[depth] for name in imports(path) if name.startswith(f"{folder}.")}
+            found.setdefault(own, set()).update(inside - {own})
+    return found
+
+
+def upward(layers, needs):
+    level = {name: number for number, names in enumerate(layers) for name in names.split()}
+    return [(a, b) for a in level for b in sorted(needs[a] & level.keys()) if level[b] >= level[a]]
 
 
 def distributions(requirements):
@@ -83,18 +105,31 @@ def outside(path, top_only=False):
     return names - sys.stdlib_module_names - {"ooc"}
 
 
-def test_lower_layers_import_only_what_is_below_them():
-    wrong = [(a, b) for a, b in crossings() if part(a) in LAYERS and part(b) not in LAYERS[part(a)]]
-    assert wrong == []
+@pytest.mark.parametrize("folder", FOLDERS)
+def test_imports_run_one_way(folder):
+    needs, layers = crossings(folder), LAYERS.get(folder, [])
+    graphlib.TopologicalSorter(needs).prepare()
+    assert upward(layers, needs) == []
+    inner = {name.rpartition(".")[2] for name in FOLDERS if name.rpartition(".")[0] == folder}
+    assert inner <= set(" ".join(layers).split())
 
 
-def test_nothing_below_imports_the_upper_layers():
-    assert [(a, b) for a, b in crossings() if part(b) in USERS and part(a) not in USERS[part(b)]] == []
+def test_an_import_from_above_or_beside_is_caught():
+    needs = {"low": {"high"}, "left": {"low", "right"}, "right": set(), "high": {"left"}}
+    assert upward(["low", "left right", "high"], needs) == [("low", "high"), ("left", "right")]
 
 
-def test_imports_form_no_cycle():
-    needs = {module: imports(path, True) & MODULES.keys() - {module} for module, path in MODULES.items()}
-    assert set(graphlib.TopologicalSorter(needs).static_order()) == MODULES.keys()
+def test_no_two_classes_share_a_name():
+    classes = [
+        node for path in MODULES.values() for node in tree(path).body if isinstance(node, ast.ClassDef)
+    ]
+    counts = collections.Counter(node.name.lstrip("_") for node in classes)
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_the_tests_mirror_the_package():
+    folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+    assert folders == {part(folder) for folder in FOLDERS} - {""}
 
 
 def test_every_module_says_what_it_is_for():
@@ -104,8 +139,10 @@ def test_every_module_says_what_it_is_for():
 def test_the_core_imports_only_core_dependencies_at_the_top():
     core = distributions(SETTINGS["project"]["dependencies"])
     # xarray itself loads its plugin, and `ooc.genomics` first checks for its extra.
-    own = {"xarray_plugin": {"xarray"}, "genomics": distributions(EXTRAS["genomics"])}
-    missing = {m: outside(path, True) - core - own.get(part(m), set()) for m, path in MODULES.items()}
+    own = {"ooc.interop.xarray_plugin": {"xarray"}, "genomics": distributions(EXTRAS["genomics"])}
+    missing = {
+        m: outside(path, True) - core - own.get(m, own.get(part(m), set())) for m, path in MODULES.items()
+    }
     assert {module: names for module, names in missing.items() if names} == {}
 
 
@@ -116,9 +153,7 @@ def test_every_import_is_declared(folder, groups):
     lists = [SETTINGS["project"]["dependencies"], *EXTRAS.values()]
     lists += [SETTINGS["dependency-groups"][group] for group in groups]
     known = UNDECLARED.union(*map(distributions, lists), [folder])
-    if folder != "ooc":
-        known |= {path.stem for path in sources(folder)}
-    paths = [path for path in sources(folder) if path != MODULES["ooc.xarray_plugin"]]
+    paths = [path for path in sources(folder) if path != MODULES["ooc.interop.xarray_plugin"]]
     assert {path.name: outside(path) - known for path in paths if outside(path) - known} == {}
 
 

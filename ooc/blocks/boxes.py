@@ -32,7 +32,7 @@ def corner(array: np.ndarray, shape: Iterable[int]) -> np.ndarray:
     return array[key]
 
 
-def cells(box: Box, cell: Shape) -> Iterator[tuple[Shape, Box, Box]]:
+def chunks_in(box: Box, cell: Shape) -> Iterator[tuple[Shape, Box, Box]]:
     """For each cell that `box` meets, in C order: its index, and the overlap in the cell and in the box."""
     per_axis = []
     for side, size in zip(box, cell, strict=True):

@@ -4,12 +4,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ooc.blocks import commit, redo
 from ooc.blocks.formats.collection import Collection
 from ooc.blocks.formats.flat import raw_reader
-from ooc.blocks.formats.places import LocalPlace, Place, place_of
-from ooc.blocks.formats.recognise import recognise
+from ooc.blocks.formats.registry import recognise
+from ooc.blocks.io import redo_log
+from ooc.blocks.io.places import LocalPlace, Place, place_of
 from ooc.blocks.reader import Reader
+from ooc.blocks.transactions import commit
 
 
 def open_reader(
@@ -48,7 +49,7 @@ def locate(path: str | os.PathLike[str], key: str | None, storage_options: Mappi
     place = place_of(path, storage_options)
     if isinstance(place, LocalPlace):
         commit.recover(place.address)
-        redo.recover(place.address)
+        redo_log.recover(place.address)
         if key and os.path.isdir(place.address) and ".." not in key.split("/"):
             commit.recover(os.path.join(place.address, key.strip("/")))
     return place

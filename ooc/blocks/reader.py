@@ -13,9 +13,9 @@ class Layout:
     """What reading costs, as far as the planner needs to know."""
 
     # The unit of storage, in C order within: a chunk, or the whole shape for a flat file.
-    cell: Shape
-    # Whether touching a cell costs all of it, as when it is compressed.
-    whole: bool = False
+    chunk: Shape
+    # Whether touching a chunk costs all of it, as when it is compressed.
+    indivisible: bool = False
     # Bytes that one call of `read` may allocate, besides a buffer no larger than its `out`.
     workspace: int = 0
     # Seconds that a request waits for its first byte. Set for remote stores, which then get many

@@ -14,7 +14,7 @@ class Sink(ABC):
     shape: Shape
     dtype: np.dtype
     # The chunk or shard, which is written whole. None if any box may be written.
-    unit: Shape | None = None
+    chunk: Shape | None = None
     # Whether it lives in this process, so that other processes cannot write to it.
     in_memory = False
 
@@ -22,7 +22,7 @@ class Sink(ABC):
     def write(self, origin: Shape, block: np.ndarray) -> None:
         """Store `block`, which may be strided and read-only, and is not kept.
 
-        It covers whole units, cut off at the array's edge. Writing it twice, even at once, is harmless.
+        It covers whole chunks, cut off at the array's edge. Writing it twice, even at once, is harmless.
         """
 
     def sync(self) -> None:  # noqa: B027

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from ooc.blocks.boxes import Box, Shape, box_at, box_shape, cells, whole_box
+from ooc.blocks.boxes import Box, Shape, box_at, box_shape, chunks_in, whole_box
 from ooc.blocks.formats.collection import Collection
 from ooc.blocks.formats.flat import FlatReader
-from ooc.blocks.formats.places import REQUESTS_AT_ONCE, Place
-from ooc.blocks.formats.recognise import recognise
-from ooc.blocks.formats.strided import slab_shape
-from ooc.blocks.formats.zarr import MISSING_ADVICE, ZarrReader
-from ooc.blocks.formats.zarr_metadata import find_document
+from ooc.blocks.formats.registry import recognise
+from ooc.blocks.formats.zarr.metadata import find_document
+from ooc.blocks.formats.zarr.reader import MISSING_ADVICE, ZarrReader
+from ooc.blocks.io.places import REQUESTS_AT_ONCE, Place
+from ooc.blocks.io.strided import slab_shape
 from ooc.blocks.opening import locate, select
 from ooc.blocks.reader import Reader
-from ooc.blocks.replacing import members_of, saved_tree
+from ooc.blocks.transactions.overwrite_rules import members_of, saved_tree
 from ooc.errors import CorruptDataError
 
 _SLAB = 2**23
@@ -83,7 +83,7 @@ def _faults(reader: Reader) -> Iterator[str]:
     unit = reader.chunks or slab_shape(reader.shape, _SLAB // reader.dtype.itemsize)
     if isinstance(reader, ZarrReader) and reader.spec.sharding:
         unit = reader.spec.sharding.shape[:: -1 if reader.transposed else 1]
-    boxes = (box for _, _, box in cells(whole_box(reader.shape), unit))
+    boxes = (box for _, _, box in chunks_in(whole_box(reader.shape), unit))
     threads = REQUESTS_AT_ONCE if reader.layout.latency else min(os.cpu_count() or 1, 4)
     with ThreadPoolExecutor(max(min(threads, _MEMORY // (_SLAB + reader.layout.workspace)), 1)) as pool:
         while batch := list(itertools.islice(boxes, 256)):
@@ -106,7 +106,7 @@ def _box_faults(reader: Reader, box: Box) -> list[str]:
                 return [str(error)]
     if several:
         parts = _parts(box, chunk)
-    elif reader.layout.whole:
+    elif reader.layout.indivisible:
         # Any one element has the whole chunk decoded.
         parts = iter([box_at([side.start for side in box], [1] * len(box))])
     else:
@@ -115,5 +115,5 @@ def _box_faults(reader: Reader, box: Box) -> list[str]:
 
 
 def _parts(box: Box, cell: Shape) -> Iterator[Box]:
-    for _, _, part in cells(whole_box(box_shape(box)), cell):
+    for _, _, part in chunks_in(whole_box(box_shape(box)), cell):
         yield box_at([a.start + b.start for a, b in zip(box, part, strict=True)], box_shape(part))

@@ -7,7 +7,7 @@ from ooc.blocks.boxes import Box, Shape
 from ooc.blocks.reader import Layout, Reader
 from ooc.graph import Node
 from ooc.ops.core import known_scalar
-from ooc.scheduler.chunking import default_chunks
+from ooc.scheduler.planning.chunking import default_chunks
 
 
 class _Filled(Reader):

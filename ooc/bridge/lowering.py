@@ -11,8 +11,9 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ooc import graph
-from ooc.bridge import control, equations, folding, lookups, moves, pointwise, whole
+from ooc.bridge import equations, fallback
 from ooc.bridge.equations import Equation, Rule, bytes_of, is_key, is_small, node_type, user_line, values_of
+from ooc.bridge.rules import control, folding, lookups, moves, pointwise
 from ooc.graph import Node
 from ooc.ops.core import as_node, cast
 from ooc.units import format_bytes
@@ -52,7 +53,7 @@ class Lowering:
 
     def __init__(self) -> None:
         # By the identity of equations and constants, which the traced function keeps alive.
-        self._kernels: dict[int, whole.InJax | None] = {}
+        self._kernels: dict[int, fallback.InJax | None] = {}
         self._constants: dict[int, tuple[Any, Node]] = {}
 
     def evaluate(
@@ -121,9 +122,9 @@ class Lowering:
                 + next(advice for starts, advice in _WAYS_ROUND.items() if name.startswith(starts))
             )
         if id(equation) not in self._kernels:
-            self._kernels[id(equation)] = whole.export(equation)
+            self._kernels[id(equation)] = fallback.export(equation)
         kernel = self._kernels[id(equation)]
-        return whole.lazily(kernel, operands) if kernel else whole.at_once(equation, operands)
+        return fallback.lazily(kernel, operands) if kernel else fallback.at_once(equation, operands)
 
 
 def _needed(all_equations: Sequence[Equation], outputs: Sequence[Any]) -> list[Equation]:

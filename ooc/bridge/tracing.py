@@ -17,7 +17,7 @@ import numpy as np
 from jax import tree_util
 
 from ooc.array import Array
-from ooc.bridge import whole
+from ooc.bridge import fallback
 from ooc.bridge.arguments import opaque
 from ooc.bridge.closures import Snapshot
 from ooc.bridge.equations import is_key
@@ -109,8 +109,8 @@ class _Trace:
         ]
         # No lazy array has the type of a key.
         keys = [i for i in wanted if is_key(avals[i])]
-        for i, data in zip(keys, whole.computed([nodes[i] for i in keys]), strict=True):
-            leaves[i] = whole.as_key(data, avals[i])
+        for i, data in zip(keys, fallback.computed([nodes[i] for i in keys]), strict=True):
+            leaves[i] = fallback.as_key(data, avals[i])
         return self.layout.unflatten(leaves)
 
 

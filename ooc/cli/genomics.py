@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import ooc
-from ooc.blocks import durable
+from ooc.blocks.io import durable
 
 Facts = dict[str, Any]
 
@@ -63,7 +63,7 @@ def _with_plain_warnings(run: Callable[[argparse.Namespace], Facts], args: argpa
 
 
 def _reports() -> Any:
-    return importlib.import_module("ooc.genomics.reports")
+    return importlib.import_module("ooc.genomics.io.reports")
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def _score(args: argparse.Namespace) -> Facts:
 
 def _gwas(args: argparse.Namespace) -> Facts:
     gt, _ = _start(args)
-    names = importlib.import_module("ooc.genomics.phenotypes").column_names(args.pheno, "pheno")
+    names = importlib.import_module("ooc.genomics.io.phenotypes").column_names(args.pheno, "pheno")
     paths = [f"{args.out}.{_file_name(name)}.glm.linear" for name in names]
     if len({path.lower() for path in paths}) < len(paths):
         raise ValueError(f"Two phenotypes of {args.pheno!r} would get the same file name. Rename one.")

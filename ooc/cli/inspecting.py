@@ -4,13 +4,13 @@ import argparse
 import math
 from typing import Any
 
-from ooc.blocks.cleaning import clean
 from ooc.blocks.formats.collection import Collection
-from ooc.blocks.formats.recognise import recognise
-from ooc.blocks.formats.zarr import ZarrReader
+from ooc.blocks.formats.registry import recognise
+from ooc.blocks.formats.zarr.reader import ZarrReader
 from ooc.blocks.opening import locate, select
 from ooc.blocks.reader import Reader
 from ooc.blocks.verifying import verify
+from ooc.blocks.workspaces.cleaning import clean
 from ooc.cli.printing import Facts, error_text
 
 

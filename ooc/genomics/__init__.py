@@ -7,7 +7,7 @@ _require("pandas", "genomics", "ooc.genomics")
 from ooc.genomics.association import gwas  # noqa: E402
 from ooc.genomics.components import pca  # noqa: E402
 from ooc.genomics.counts import frequency, missingness  # noqa: E402
-from ooc.genomics.opening import open  # noqa: E402
+from ooc.genomics.io.opening import open  # noqa: E402
 from ooc.genomics.pruning import ld_prune  # noqa: E402
 from ooc.genomics.relationship import grm, standardize  # noqa: E402
 from ooc.genomics.scoring import apply_weights, score  # noqa: E402

@@ -15,9 +15,9 @@ from scipy import special
 
 import ooc
 from ooc.genomics.genotypes import Genotypes, check, float_type
-from ooc.genomics.phenotypes import read_samples
+from ooc.genomics.io.phenotypes import read_samples
+from ooc.genomics.io.tables import TableLike
 from ooc.genomics.results import row_batches
-from ooc.genomics.tables import TableLike
 from ooc.options import resolve
 
 _LARGEST_VIF = 50

@@ -10,10 +10,10 @@ from numpy.typing import DTypeLike
 import ooc
 from ooc.array import Array
 from ooc.genomics.genotypes import Genotypes, check, float_type, sample_ids, taken
-from ooc.genomics.matching import match, named_by
+from ooc.genomics.io.matching import match, named_by
+from ooc.genomics.io.tables import TableLike
 from ooc.genomics.relationship import relationship, scaled, scaling_frequency, shared_calls
 from ooc.genomics.results import collected
-from ooc.genomics.tables import TableLike
 from ooc.options import resolve
 
 # Up to here, the relationship matrix costs less than the passes that an iteration makes over the calls.

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 import ooc
-from ooc.genomics import tables
 from ooc.genomics.genotypes import Counts, Genotypes, check, founders, sample_ids
-from ooc.genomics.matching import Named, match, upper
+from ooc.genomics.io import tables
+from ooc.genomics.io.matching import Named, match, upper
+from ooc.genomics.io.tables import TableLike
 from ooc.genomics.results import collected
-from ooc.genomics.tables import TableLike
 from ooc.options import resolve
 
 _FREQUENCY_COLUMNS = ("ID", "REF", "ALT", "ALT_FREQS")

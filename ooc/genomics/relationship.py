@@ -11,7 +11,7 @@ import ooc
 from ooc.array import Array
 from ooc.genomics.counts import alt_frequency, counted
 from ooc.genomics.genotypes import Genotypes, float_type
-from ooc.genomics.tables import TableLike
+from ooc.genomics.io.tables import TableLike
 
 
 def scaled(calls: Array, p: np.ndarray, dtype: np.dtype) -> Array:

@@ -15,7 +15,7 @@ from ooc.linalg.singular_values import svd, svdvals
 from ooc.linalg.triangular import solve_triangular
 from ooc.linalg.truncated import truncated_eigh, truncated_svd
 from ooc.namespace.manipulation import matrix_transpose
-from ooc.namespace.statistics import matmul, tensordot, vecdot
+from ooc.namespace.products import matmul, tensordot, vecdot
 
 __all__ = [
     "LinAlgError",

@@ -17,11 +17,11 @@ from ooc import graph
 from ooc.array import Array
 from ooc.blocks.memory import MemoryReader
 from ooc.errors import MemoryBudgetError
+from ooc.jobs import compute as jobs
 from ooc.kernel import Fold
 from ooc.linalg.operands import Block
 from ooc.options import resolve
-from ooc.scheduler import jobs
-from ooc.scheduler.pushdown import push_down
+from ooc.scheduler.fusion.pushdown import push_down
 from ooc.units import format_bytes, parse_bytes
 
 # Wider panels make products no faster, and leave more of the work to slower routines.
@@ -35,21 +35,21 @@ class Runner:
         self.caller = caller
         self._options = resolve(options)
         self.budget = self._options.budget
-        self._held = 0
+        self._reserved = 0
         self._in_memory: weakref.WeakSet[MemoryReader] = weakref.WeakSet()
 
     @property
     def free(self) -> int:
-        return self.budget - self._held - sum(reader.array.nbytes for reader in self._in_memory)
+        return self.budget - self._reserved - sum(reader.array.nbytes for reader in self._in_memory)
 
     @contextmanager
     def holding(self, nbytes: int) -> Iterator[None]:
         """Keep `nbytes` from the jobs, for arrays that the solver has on the host."""
-        self._held += nbytes
+        self._reserved += nbytes
         try:
             yield
         finally:
-            self._held -= nbytes
+            self._reserved -= nbytes
 
     def require(self, nbytes: int, cause: str, remedy: str = "") -> None:
         if nbytes > self.budget:

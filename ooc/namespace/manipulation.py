@@ -5,17 +5,19 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from ooc import dependent, graph, subscripts
+from ooc import graph
 from ooc.array import Array, lifted, unwrapped
+from ooc.eager import data_dependent, lazy_index
 from ooc.graph import Node
-from ooc.ops import core, creation, elementwise, indexing, rearranging, shapes
+from ooc.ops import core, creation, elementwise
 from ooc.ops.core import Operand, as_node
+from ooc.ops.movement import indexing, rearranging, shapes
 
 
 @lifted
 def repeat(x: Operand, repeats: Any, /, axis: int | None = None) -> Node:
     """`x` with each element along `axis` repeated. Lazy counts are computed now."""
-    return rearranging.repeat(x, subscripts.at_hand(repeats), axis)
+    return rearranging.repeat(x, lazy_index.at_hand(repeats), axis)
 
 
 def _with_axis(x: Operand, axis: int | None) -> tuple[Node, int]:
@@ -28,22 +30,24 @@ def compress(condition: Operand, a: Operand, axis: int | None = None) -> Node:
     """The slices of `a` along `axis` at which the vector `condition` holds, which is computed now."""
     if as_node(condition).ndim != 1:
         raise ValueError("condition must be a 1-d array")
-    positions = dependent.flatnonzero(condition) if isinstance(condition, Node) else np.flatnonzero(condition)
+    positions = (
+        data_dependent.flatnonzero(condition) if isinstance(condition, Node) else np.flatnonzero(condition)
+    )
     return indexing.take(a, positions, axis)
 
 
 @lifted
 def extract(condition: Operand, arr: Operand) -> Node:
     """The elements of `arr` at which `condition` holds, which is computed now."""
-    return indexing.take(arr, dependent.flatnonzero(condition))
+    return indexing.take(arr, data_dependent.flatnonzero(condition))
 
 
 @lifted
 def delete(arr: Operand, obj: Any, axis: int | None = None) -> Node:
     """`arr` without the slices along `axis` that `obj` names."""
     x, axis = _with_axis(arr, axis)
-    kept = subscripts.put(creation.ones(x.shape[axis], bool), obj, False)
-    return graph.gather(x, dependent.flatnonzero(kept), axis)
+    kept = lazy_index.put(creation.ones(x.shape[axis], bool), obj, False)
+    return graph.gather(x, data_dependent.flatnonzero(kept), axis)
 
 
 def fill_diagonal(a: Array, val: Operand) -> None:

@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ooc import dependent
 from ooc.array import lifted
-from ooc.ops import elementwise, reductions
+from ooc.eager import data_dependent
+from ooc.eager.lazy_index import at_hand
+from ooc.ops import elementwise
 from ooc.ops.core import Operand, as_node
-from ooc.subscripts import at_hand
+from ooc.ops.reductions import functions as reductions
 
 
 def _ufunc(function: np.ufunc) -> Callable[..., Any]:
@@ -30,7 +31,7 @@ def where(condition: Operand, x: Operand = None, y: Operand = None, /) -> Any:
     """`x` where `condition` holds and `y` elsewhere. With a condition alone, `nonzero(condition)`."""
     if (x is None) != (y is None):
         raise ValueError("either both or neither of x and y should be given")
-    return dependent.nonzero(condition) if x is None else elementwise.where(condition, x, y)
+    return data_dependent.nonzero(condition) if x is None else elementwise.where(condition, x, y)
 
 
 @lifted

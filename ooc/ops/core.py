@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ooc import graph
+from ooc.blocks.adapters.wrap import wrap
 from ooc.blocks.boxes import Shape
 from ooc.blocks.dtypes import checked_dtype
 from ooc.blocks.memory import MemoryReader
-from ooc.blocks.wrap import wrap
 from ooc.graph import Node
 from ooc.kernel import Elementwise
 

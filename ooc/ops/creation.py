@@ -12,9 +12,10 @@ from numpy.typing import DTypeLike
 from ooc import graph
 from ooc.blocks.dtypes import checked_dtype
 from ooc.graph import Node
-from ooc.ops import shapes
-from ooc.ops.core import Operand, as_node, as_shape, cast, check_device, is_weak, result_type
+from ooc.ops.core import Operand, as_node, cast, check_device, is_weak, result_type
 from ooc.ops.elementwise import ufunc, where
+from ooc.ops.movement import shapes
+from ooc.ops.movement.rearranging import diagonal_mask
 
 Type = DTypeLike | None
 
@@ -86,9 +87,7 @@ def empty_like(
 
 
 def _against_diagonal(compare: np.ufunc, rows: int, columns: int | None, k: int, dtype: Type) -> Node:
-    shape = as_shape((rows, rows if columns is None else columns))
-    offset = ufunc(np.subtract, graph.iota(shape, 1), graph.iota(shape, 0))
-    return cast(ufunc(compare, offset, operator.index(k)), _type(dtype))
+    return cast(diagonal_mask(compare, rows, rows if columns is None else columns, k), _type(dtype))
 
 
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Type = None, *, device: Any = None) -> Node:

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import html
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
 
 from ooc import graph
 from ooc.kernel import Elementwise
 from ooc.scheduler.stage import Stage
 from ooc.units import format_bytes
-
-if TYPE_CHECKING:
-    from ooc.scheduler.plan import Plan
 
 _HEADINGS = ("stage", "work", "loops", "task", "tile", "tasks", "read", "written", "inputs")
 _MOST_ROWS, _MOST_NAMES, _MOST_LINES, _PICTURE_SIDE = 40, 3, 32, 96
@@ -28,21 +24,19 @@ def _some(names: Iterable[str]) -> str:
 
 
 def _row(number: int, stage: Stage) -> tuple[str, ...]:
-    structure, tiling = stage.structure, stage.tiling
-    calls = [call for phase in structure.phases for call in (*phase.held, *phase.calls)]
+    program, tiling = stage.program, stage.tiling
+    calls = [call for phase in program.phases for call in (*phase.stateful, *phase.calls)]
     work = _some(call.kernel.name for call in calls if not isinstance(call.kernel, Elementwise))
-    work = (work or ("elementwise" if calls else "copy")) + (" (one triangle)" if structure.mirror else "")
-    labels = [*tiling.order, *(x for x in range(len(structure.sizes)) if x not in tiling.order)]
+    work = (work or ("elementwise" if calls else "copy")) + (" (one triangle)" if program.mirror else "")
+    labels = [*tiling.order, *(x for x in range(len(program.sizes)) if x not in tiling.order)]
     task = [
-        min(tiling.panel[x] * tiling.tile[x], structure.sizes[x])
-        if x in structure.parallel
-        else structure.sizes[x]
+        min(tiling.panel[x] * tiling.tile[x], program.sizes[x]) if x in program.parallel else program.sizes[x]
         for x in labels
     ]
     return (
         str(number),
         work,
-        _shape(structure.sizes[x] for x in labels),
+        _shape(program.sizes[x] for x in labels),
         _shape(task) + (f" in {tiling.parts} parts" if tiling.parts > 1 else ""),
         _shape(tiling.tile[x] for x in labels),
         str(tiling.tasks),
@@ -52,36 +46,27 @@ def _row(number: int, stage: Stage) -> tuple[str, ...]:
     )
 
 
-def _summary(plan: Plan) -> str:
-    count = len(plan.stages)
-    text = (
-        f"Plan of {count} stage{'s' * (count != 1)}: reads {format_bytes(plan.bytes_read)}, writes "
-        f"{format_bytes(plan.bytes_written)}, peaks at {format_bytes(plan.peak_memory)} "
-        f"of {format_bytes(plan.budget)}"
-    )
-    if plan.machine.workers > 1:
-        text += f", on {plan.machine.workers} workers"
-    if plan.machine.device_memory is not None:
-        text += (
-            f"; sends {format_bytes(plan.bytes_to_device)} to the device, which peaks at "
-            f"{format_bytes(plan.peak_device_memory)} of {format_bytes(plan.machine.device_memory)}"
-        )
-    return text + (f" (the first {_MOST_ROWS} stages follow)" if count > _MOST_ROWS else "")
+def _caption(summary: str, stages: Sequence[Stage]) -> str:
+    return summary + (f" (the first {_MOST_ROWS} stages follow)" if len(stages) > _MOST_ROWS else "")
 
 
-def as_text(plan: Plan) -> str:
-    rows = [_HEADINGS, *(_row(i, stage) for i, stage in enumerate(plan.stages[:_MOST_ROWS], 1))]
+def as_text(summary: str, stages: Sequence[Stage]) -> str:
+    rows = [_HEADINGS, *(_row(i, stage) for i, stage in enumerate(stages[:_MOST_ROWS], 1))]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join([_summary(plan), *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)])
+    return "\n".join(
+        [_caption(summary, stages), *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+    )
 
 
-def as_html(plan: Plan) -> str:
+def as_html(summary: str, stages: Sequence[Stage]) -> str:
     rows = "".join(
         f"<tr><td>{'</td><td>'.join([*map(html.escape, _row(i, stage)), _picture(stage)])}</td></tr>"
-        for i, stage in enumerate(plan.stages[:_MOST_ROWS], 1)
+        for i, stage in enumerate(stages[:_MOST_ROWS], 1)
     )
     headings = "".join(f"<th>{heading}</th>" for heading in (*_HEADINGS, "tiling"))
-    return f"<table><caption>{html.escape(_summary(plan))}</caption><tr>{headings}</tr>{rows}</table>"
+    return (
+        f"<table><caption>{html.escape(_caption(summary, stages))}</caption><tr>{headings}</tr>{rows}</table>"
+    )
 
 
 def _picture(stage: Stage) -> str:

@@ -16,15 +16,15 @@ import numpy as np
 from ooc import graph
 from ooc.blocks.memory import MemorySink
 from ooc.blocks.sink import Sink
-from ooc.blocks.workspace import Checkpoint, Workspace
+from ooc.blocks.workspaces.base import Checkpoint, Workspace
 from ooc.options import Options
-from ooc.scheduler.executors import executor_for
-from ooc.scheduler.exhaustion import watching_device
+from ooc.scheduler.executors.choice import executor_for
 from ooc.scheduler.plan import Plan
-from ooc.scheduler.programs import KERNELS
-from ooc.scheduler.progress import Progress
-from ooc.scheduler.stage import Pending
-from ooc.scheduler.stream import Clock, Partial
+from ooc.scheduler.runtime.compiler import KERNELS
+from ooc.scheduler.runtime.out_of_memory import watching_device
+from ooc.scheduler.runtime.progress import Progress
+from ooc.scheduler.runtime.stream import Clock, Partial
+from ooc.scheduler.stage import EarlierResult
 from ooc.units import format_bytes
 
 logger = logging.getLogger("ooc")
@@ -46,12 +46,12 @@ def execute(
     The arrays of `start` are taken out of it, since the plan has no room to keep them.
     """
     inputs = [x for stage in plan.stages for x in stage.inputs]
-    sources = [reader for reader in graph.readers(inputs) if not isinstance(reader, Pending)]
+    sources = [reader for reader in graph.readers(inputs) if not isinstance(reader, EarlierResult)]
     for reader in sources:
         reader.check()
     KERNELS.start_job()
     began = time.perf_counter()
-    job = _Run(plan, sinks, workspace, options)
+    job = _Execution(plan, sinks, workspace, options)
     try:
         job.executor.prepare(sources, sinks, workspace if plan.spill_bytes else None)
         with watching_device(plan):
@@ -68,13 +68,13 @@ def execute(
         )
 
 
-class _Run:
+class _Execution:
     """The state of a running job. It is the `Observer` of each stage in turn."""
 
     def __init__(self, plan: Plan, sinks: Sequence[Sink], workspace: Workspace, options: Options) -> None:
         self._plan, self._workspace, self.executor = plan, workspace, executor_for(options)
         self._sinks = dict(enumerate(sinks))
-        self._held: dict[int, MemorySink] = {}
+        self._in_memory: dict[int, MemorySink] = {}
         self.clock = Clock()
         self._progress = Progress(
             plan.bytes_read + plan.bytes_written or sum(value.nbytes for value in plan.values),
@@ -108,7 +108,7 @@ class _Run:
         self.advanced(0)
         if skip:
             self._saved_share = self._share()
-        sinks: dict[int, Sink] = {**self._sinks, **self._held}
+        sinks: dict[int, Sink] = {**self._sinks, **self._in_memory}
         bound = stage.bound({slot: sinks[slot].reader() for slot in stage.needs})
         self.executor.run(bound, [sinks[slot] for slot in stage.slots], plan.machine, skip, partial, self)
         # JAX lets go of the host buffers that it borrowed only at a collection, of any generation.
@@ -119,9 +119,11 @@ class _Run:
             # The next stage has no room for a copy of this one's states.
             self._await_checkpoint()
         for slot in stage.slots:
-            if slot in self._held and slot in self._sinks and self._held[slot].array.size:
-                self._sinks[slot].write((0,) * len(sinks[slot].shape), self._held[slot].array)
-        self._held = {slot: x for slot, x in self._held.items() if plan.values[slot].last_stage > number}
+            if slot in self._in_memory and slot in self._sinks and self._in_memory[slot].array.size:
+                self._sinks[slot].write((0,) * len(sinks[slot].shape), self._in_memory[slot].array)
+        self._in_memory = {
+            slot: x for slot, x in self._in_memory.items() if plan.values[slot].last_stage > number
+        }
         spent = [s for s in self._sinks if s >= plan.output_count and plan.values[s].last_stage <= number]
         for slot in spent:
             del self._sinks[slot]
@@ -165,7 +167,7 @@ class _Run:
     def _checkpoint(
         self, stage: int, tasks: int, partial: Partial, writes: Sequence[Future], drop: list[int]
     ) -> None:
-        sinks, held = list(self._sinks.values()), dict(self._held)
+        sinks, in_memory = list(self._sinks.values()), dict(self._in_memory)
 
         def save() -> None:
             for write in writes:
@@ -173,7 +175,7 @@ class _Run:
             for sink in sinks:
                 sink.sync()
             # Copies, because later tasks go on writing to them while they are saved.
-            arrays = {_name(slot): sink.array.copy() for slot, sink in held.items()}
+            arrays = {_name(slot): sink.array.copy() for slot, sink in in_memory.items()}
             self._workspace.save(Checkpoint(stage, tasks, arrays | _arrays_from(partial)))
             for slot in drop:
                 self._workspace.drop(_name(slot))
@@ -184,14 +186,14 @@ class _Run:
 
     def _open(self, slot: int, saved: dict[str, np.ndarray]) -> None:
         value = self._plan.values[slot]
-        if value.held:
-            self._held[slot] = MemorySink(value.shape, value.dtype)
+        if value.in_memory:
+            self._in_memory[slot] = MemorySink(value.shape, value.dtype)
             if _name(slot) in saved:
-                self._held[slot].array[...] = saved.pop(_name(slot))
+                self._in_memory[slot].array[...] = saved.pop(_name(slot))
         elif slot >= self._plan.output_count:
-            assert value.target.unit is not None
+            assert value.destination.chunk is not None
             self._sinks[slot] = self._workspace.spill(
-                _name(slot), value.shape, value.dtype, value.target.unit
+                _name(slot), value.shape, value.dtype, value.destination.chunk
             )
 
 

@@ -12,7 +12,7 @@ from ooc.blocks.boxes import Shape, ceil_div
 from ooc.scheduler import describe
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.stage import Stage
-from ooc.scheduler.tile_costs import Target
+from ooc.units import format_bytes
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,19 @@ class Output:
 
     kind: Literal["memory", "device", "flat", "chunks"]
     # The chunk or shard, if the user chose it.
-    unit: Shape | None = None
+    chunk: Shape | None = None
+    compressed: bool = False
+
+
+@dataclass(frozen=True)
+class Destination:
+    """Where one result of a stage goes."""
+
+    # The chunk or shard that must be written whole, if any.
+    chunk: Shape | None = None
+    stored: bool = True
+    # One file in C order, where each run of a tile is one write.
+    flat: bool = False
     compressed: bool = False
 
 
@@ -31,12 +43,12 @@ class Value:
 
     shape: Shape
     dtype: np.dtype
-    target: Target
+    destination: Destination
     # The last stage that makes or reads it.
     last_stage: int
     # Whether its stage collects it in memory. A small output is then written at the end of the stage,
     # so that its chunks do not dictate the tasks.
-    held: bool
+    in_memory: bool
 
     @property
     def nbytes(self) -> int:
@@ -81,8 +93,12 @@ class Plan:
         return sum(stage.tiling.seconds for stage in self.stages)
 
     @property
-    def units(self) -> tuple[Shape | None, ...]:
-        return tuple(value.target.unit for value in self.values[: self.output_count])
+    def chunks(self) -> tuple[Shape | None, ...]:
+        """For each output, the chunk that is written whole, if it has any."""
+        return tuple(value.destination.chunk for value in self.values[: self.output_count])
+
+    # The name under which it was released.
+    units = chunks
 
     @property
     def spill_bytes(self) -> int:
@@ -90,9 +106,9 @@ class Plan:
         changes = [0] * (len(self.stages) + 1)
         for number, stage in enumerate(self.stages):
             for value in (self.values[slot] for slot in stage.slots if slot >= self.output_count):
-                if unit := value.target.unit:
+                if chunk := value.destination.chunk:
                     nbytes = (
-                        math.prod(map(ceil_div, value.shape, unit)) * math.prod(unit) * value.dtype.itemsize
+                        math.prod(map(ceil_div, value.shape, chunk)) * math.prod(chunk) * value.dtype.itemsize
                     )
                     changes[number] += nbytes
                     changes[value.last_stage + 1] -= nbytes
@@ -104,7 +120,9 @@ class Plan:
     @property
     def spill_files(self) -> int:
         spills = self.values[self.output_count :]
-        return sum(math.prod(map(ceil_div, v.shape, v.target.unit)) for v in spills if v.target.unit)
+        return sum(
+            math.prod(map(ceil_div, v.shape, v.destination.chunk)) for v in spills if v.destination.chunk
+        )
 
     @property
     def signature(self) -> list:
@@ -113,12 +131,28 @@ class Plan:
         return [
             [[list(t.tile), list(t.panel), list(t.order), t.parts] for t in tilings],
             [list(stage.slots) for stage in self.stages],
-            [[list(v.shape), v.held, list(v.target.unit or ())] for v in self.values],
+            [[list(v.shape), v.in_memory, list(v.destination.chunk or ())] for v in self.values],
             self.machine.parallel,
         ]
 
+    def _summary(self) -> str:
+        count = len(self.stages)
+        text = (
+            f"Plan of {count} stage{'s' * (count != 1)}: reads {format_bytes(self.bytes_read)}, writes "
+            f"{format_bytes(self.bytes_written)}, peaks at {format_bytes(self.peak_memory)} "
+            f"of {format_bytes(self.budget)}"
+        )
+        if self.machine.workers > 1:
+            text += f", on {self.machine.workers} workers"
+        if self.machine.device_memory is not None:
+            text += (
+                f"; sends {format_bytes(self.bytes_to_device)} to the device, which peaks at "
+                f"{format_bytes(self.peak_device_memory)} of {format_bytes(self.machine.device_memory)}"
+            )
+        return text
+
     def __repr__(self) -> str:
-        return describe.as_text(self)
+        return describe.as_text(self._summary(), self.stages)
 
     def _repr_html_(self) -> str:
-        return describe.as_html(self)
+        return describe.as_html(self._summary(), self.stages)

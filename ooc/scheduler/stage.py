@@ -14,11 +14,11 @@ from ooc import graph
 from ooc.blocks.boxes import Box, Shape, ceil_div
 from ooc.blocks.reader import Layout, Reader
 from ooc.graph import Node, Source
-from ooc.scheduler.loops import Tiling
-from ooc.scheduler.structure import Phase, Structure
+from ooc.scheduler.program import Phase, Program
+from ooc.scheduler.tiling import Tiling
 
 
-class Pending(Reader):
+class EarlierResult(Reader):
     """Stands, in a plan, for the result of an earlier stage."""
 
     def __init__(self, slot: int, shape: Shape, dtype: np.dtype, layout: Layout) -> None:
@@ -51,7 +51,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Stage:
-    structure: Structure
+    program: Program
     tiling: Tiling
     inputs: tuple[Node, ...]
     # Which of the plan's values each result is.
@@ -67,7 +67,7 @@ class Stage:
         """The number of tiles along each label."""
         return tuple(
             max(ceil_div(size, max(n, 1)), 1)
-            for size, n in zip(self.structure.sizes, self.tiling.tile, strict=True)
+            for size, n in zip(self.program.sizes, self.tiling.tile, strict=True)
         )
 
     @functools.cached_property
@@ -75,29 +75,29 @@ class Stage:
         """The phases whose states pass from one part of a panel to the next."""
         if self.tiling.parts == 1:
             return []
-        return self.structure.open_phases(self.tiling.order[len(self.structure.parallel)])
+        return self.program.open_phases(self.tiling.order[len(self.program.parallel)])
 
     @property
     def step_count(self) -> float:
         """How often the first phase runs."""
-        mirror = self.structure.mirror
+        mirror = self.program.mirror
         return math.prod(self.counts) * ((1 + 1 / self.counts[mirror[0]]) / 2 if mirror else 1)
 
     @property
     def needs(self) -> set[int]:
-        return {reader.slot for reader in graph.readers(self.inputs) if isinstance(reader, Pending)}
+        return {reader.slot for reader in graph.readers(self.inputs) if isinstance(reader, EarlierResult)}
 
     def bound(self, values: Mapping[int, Reader]) -> Stage:
         """The stage, reading earlier results from `values`."""
         real: dict[Node, Node] = {
             node: graph.source(values[node.reader.slot])
             for node in graph.walk(self.inputs)
-            if isinstance(node, Source) and isinstance(node.reader, Pending)
+            if isinstance(node, Source) and isinstance(node.reader, EarlierResult)
         }
         return replace(self, inputs=tuple(graph.substitute(self.inputs, real))) if real else self
 
     def tasks(self) -> Iterator[Task]:
-        labels, parts = self.tiling.order[: len(self.structure.parallel)], self.tiling.parts
+        labels, parts = self.tiling.order[: len(self.program.parallel)], self.tiling.parts
         for panel in self._nested(labels, [range(self._panels(label)) for label in labels]):
             for part in range(parts):
                 yield Task(tuple(panel[label] for label in labels), part, part == parts - 1)
@@ -113,21 +113,21 @@ class Stage:
             for at in self._tiles(order, part):
                 yield from self._descend(0, at)
         for number in self.open_phases if task.finish else ():
-            phase = self.structure.phases[number]
+            phase = self.program.phases[number]
             if not phase.is_carry:
                 own = [i for i, label in enumerate(order) if label in phase.labels]
                 for at in self._tiles([order[i] for i in own], [panels[i] for i in own]):
-                    if self.structure.keeps_both_triangles(phase) and (other := self.opposite(at)) != at:
+                    if self.program.keeps_both_triangles(phase) and (other := self.opposite(at)) != at:
                         yield from self._descend(number, other)
                     yield from self._descend(number, at)
 
     def padded_labels(self, phase: Phase, platform: str, precision: str) -> tuple[int, ...]:
         """The labels whose last tile is padded, of those that the folds of `phase` want to know about."""
-        tile, sizes, wanted = self.tiling.tile, self.structure.sizes, set[int]()
-        for child in (self.structure.phases[child] for child in phase.children):
+        tile, sizes, wanted = self.tiling.tile, self.program.sizes, set[int]()
+        for child in (self.program.phases[child] for child in phase.children):
             if not child.is_carry:
-                wanted |= self.structure.folded(child)
-                if any(call.skips_padding(tile, platform, precision) for call in child.held):
+                wanted |= self.program.folded(child)
+                if any(call.skips_padding(tile, platform, precision) for call in child.stateful):
                     wanted |= child.labels
         return tuple(label for label in sorted(wanted) if self.counts[label] * tile[label] != sizes[label])
 
@@ -137,7 +137,7 @@ class Stage:
 
     @functools.cached_property
     def _last_tiles(self) -> list[list[tuple[int, int]]]:
-        folded = map(self.structure.folded, self.structure.phases)
+        folded = map(self.program.folded, self.program.phases)
         return [[(label, self.counts[label] - 1) for label in labels] for labels in folded]
 
     def _panels(self, label: int) -> int:
@@ -152,7 +152,7 @@ class Stage:
 
     def _nested(self, labels: Sequence[int], ranges: Sequence[range]) -> Iterator[Shape]:
         """Positions for all labels, the last of `labels` fastest, without the upper triangle of a mirror."""
-        at, mirror = [0] * len(self.counts), self.structure.mirror
+        at, mirror = [0] * len(self.counts), self.program.mirror
         for flat in range(math.prod(map(len, ranges))):
             for label, positions in zip(reversed(labels), reversed(ranges), strict=True):
                 flat, i = divmod(flat, len(positions))
@@ -161,7 +161,7 @@ class Stage:
                 yield tuple(at)
 
     def _descend(self, number: int, at: Shape, mirrored: bool = False) -> Iterator[Step]:
-        phases, mirror = self.structure.phases, self.structure.mirror
+        phases, mirror = self.program.phases, self.program.mirror
         if mirror and phases[number].parent == 0 and at[mirror[0]] > at[mirror[1]]:
             yield from self._descend(number, self.opposite(at), True)
         yield Step(number, at, mirrored)
@@ -170,6 +170,6 @@ class Stage:
                 yield from self._descend(child, at)
 
     def opposite(self, at: Shape) -> Shape:
-        assert self.structure.mirror
-        i, j = self.structure.mirror
+        assert self.program.mirror
+        i, j = self.program.mirror
         return tuple(at[j] if label == i else at[i] if label == j else n for label, n in enumerate(at))

@@ -1,1 +1,1 @@
-"""One reader for each file format, and the byte-level routines that they share."""
+"""One reader for each file format, and the sinks of those that ooc writes."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from ooc.blocks.boxes import Box, ceil_div
 from ooc.blocks.formats.flat import FlatReader
-from ooc.blocks.formats.limits import MalformedError
-from ooc.blocks.formats.places import BlobFile, Place
-from ooc.blocks.formats.strided import PIECE
+from ooc.blocks.io.limits import MalformedError
+from ooc.blocks.io.places import BlobFile, Place
+from ooc.blocks.io.strided import PIECE
 from ooc.blocks.reader import Packing, Reader
 
 MAGIC = b"\x6c\x1b"
@@ -44,7 +44,7 @@ class BedReader(Reader):
         self.dtype = np.dtype(np.int8)
         self._raw = FlatReader(place, version, 3, packed, np.dtype(np.uint8))
         self.packing = Packing(self._raw, _VALUES)
-        self.layout = dataclasses.replace(self._raw.layout, cell=self.shape)
+        self.layout = dataclasses.replace(self._raw.layout, chunk=self.shape)
         self.token = f"bed:{self.shape}:{self._raw.token}"
 
     def read(self, box: Box, out: np.ndarray) -> None:

@@ -8,9 +8,9 @@ import numpy as np
 
 from ooc.blocks.boxes import Box, Shape
 from ooc.blocks.dtypes import checked_dtype
-from ooc.blocks.formats.limits import MalformedError, checked_shape
-from ooc.blocks.formats.places import Place, Version, check_unchanged
-from ooc.blocks.formats.strided import c_strides, read_box
+from ooc.blocks.io.limits import MalformedError, checked_shape
+from ooc.blocks.io.places import Place, Version, check_unchanged
+from ooc.blocks.io.strided import c_strides, read_box
 from ooc.blocks.reader import Layout, Reader
 
 _REMOTE_BUFFER = 2**22

@@ -13,8 +13,8 @@ from ooc.blocks.dtypes import checked_dtype
 from ooc.blocks.extras import require
 from ooc.blocks.formats.collection import Collection, sparse_error
 from ooc.blocks.formats.flat import FlatReader
-from ooc.blocks.formats.limits import MalformedError, checked_shape
-from ooc.blocks.formats.places import BlobFile, LocalPlace, Place, Version, check_unchanged, place_of
+from ooc.blocks.io.limits import MalformedError, checked_shape
+from ooc.blocks.io.places import BlobFile, LocalPlace, Place, Version, check_unchanged, place_of
 from ooc.blocks.memory import MemoryReader
 from ooc.blocks.reader import Layout, Reader
 from ooc.errors import CorruptDataError

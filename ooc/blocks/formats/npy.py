@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ooc.blocks import redo
 from ooc.blocks.boxes import Shape
 from ooc.blocks.dtypes import BFLOAT16, checked_dtype
 from ooc.blocks.formats.flat import FlatReader
-from ooc.blocks.formats.limits import MalformedError, checked_shape
-from ooc.blocks.formats.places import LocalPlace, Place, place_of
+from ooc.blocks.io import redo_log
+from ooc.blocks.io.limits import MalformedError, checked_shape
+from ooc.blocks.io.places import LocalPlace, Place, place_of
 
 MAGIC = b"\x93NUMPY"
 # NumPy's own limit.
@@ -65,8 +65,8 @@ def npy_reader(path: str | os.PathLike[str] | Place) -> FlatReader:
     version = place.version()
     if isinstance(place, LocalPlace):
         # A version taken in the middle of a table's flush would stay valid if its writer were killed.
-        redo.recover(place.address)
+        redo_log.recover(place.address)
         while version != (version := place.version()):
-            redo.recover(place.address)
+            redo_log.recover(place.address)
     header = read_header(place)
     return FlatReader(place, version, header.offset, header.shape, header.dtype, fortran=header.fortran_order)

@@ -3,9 +3,9 @@
 import dataclasses
 import zipfile
 
-from ooc.blocks.formats.archive import ZipPlace
 from ooc.blocks.formats.collection import Collection, inside, sparse_error
 from ooc.blocks.formats.npy import npy_reader
+from ooc.blocks.io.zip import ZipPlace
 from ooc.blocks.reader import Reader
 
 # What scipy.sparse.save_npz writes, besides "format", "shape" and "data".
@@ -29,7 +29,7 @@ def npz_collection(root: ZipPlace) -> Collection:
         reader = npy_reader(place)
         if place.member.method != zipfile.ZIP_STORED and len(reader.shape) > 1 and all(reader.shape):
             # Reaching part of a row means inflating all of it.
-            reader.layout = dataclasses.replace(reader.layout, cell=(1, *reader.shape[1:]), whole=True)
+            reader.layout = dataclasses.replace(reader.layout, chunk=(1, *reader.shape[1:]), indivisible=True)
         return reader
 
     return Collection(root.name, keys, member)

@@ -8,8 +8,8 @@ import numpy as np
 from ooc.blocks.dtypes import BFLOAT16
 from ooc.blocks.formats.collection import Collection, inside
 from ooc.blocks.formats.flat import FlatReader
-from ooc.blocks.formats.limits import MAX_METADATA_BYTES, MalformedError, checked_shape, parse_json
-from ooc.blocks.formats.places import Place
+from ooc.blocks.io.limits import MAX_METADATA_BYTES, MalformedError, checked_shape, parse_json
+from ooc.blocks.io.places import Place
 from ooc.blocks.reader import Reader
 
 _DTYPES = {

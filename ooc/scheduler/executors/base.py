@@ -9,10 +9,10 @@ from typing import Protocol
 
 from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
-from ooc.blocks.workspace import Workspace
+from ooc.blocks.workspaces.base import Workspace
 from ooc.scheduler.machine import Machine
+from ooc.scheduler.runtime.stream import Clock, Partial
 from ooc.scheduler.stage import Stage
-from ooc.scheduler.stream import Clock, Partial
 
 
 class Observer(Protocol):

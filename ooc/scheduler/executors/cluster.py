@@ -21,18 +21,18 @@ import numpy as np
 
 from ooc import graph
 from ooc.blocks.extras import require
+from ooc.blocks.formats.zarr.bucket_sink import BucketSink
 from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
-from ooc.blocks.workspace import Workspace
-from ooc.blocks.writers.bucket import BucketSink
+from ooc.blocks.workspaces.base import Workspace
 from ooc.errors import MemoryBudgetError
 from ooc.options import Options, rounded_down
 from ooc.scheduler.executors import worker
 from ooc.scheduler.executors.base import Executor, Observer
-from ooc.scheduler.executors.parallel import Batch, Dealer, Workers
+from ooc.scheduler.executors.dispatch import Batch, Dealer, Workers
 from ooc.scheduler.machine import Machine
+from ooc.scheduler.runtime.stream import Partial
 from ooc.scheduler.stage import Stage
-from ooc.scheduler.stream import Partial
 from ooc.units import format_bytes
 
 logger = logging.getLogger("ooc")
@@ -94,10 +94,10 @@ class Cluster(Executor):
         return found
 
     def prepare(self, sources: Sequence[Reader], sinks: Sequence[Sink], spills: Workspace | None) -> None:
-        needs = _needs(sources, sinks)
+        needs = _requirements(sources, sinks)
         if spills is not None:
             probe = spills.spill("probe", (1,), np.dtype(np.uint8), (1,))
-            needs.append(worker.Need("the scratch folder", _SHARE_SCRATCH, probe.paths(), sink=probe))
+            needs.append(worker.Requirement("the scratch folder", _SHARE_SCRATCH, probe.paths(), sink=probe))
         try:
             problems = _ask(self._client, worker.reach, cloudpickle.dumps(needs))
         finally:
@@ -143,7 +143,7 @@ class Cluster(Executor):
             tuple((sink.shape, sink.dtype) if sink.in_memory else sink for sink in sinks),
             machine,
             self._options.device,
-            tuple(_needs(sources, sinks)),
+            tuple(_requirements(sources, sinks)),
         )
         parcel = worker.Parcel(uuid.uuid4().hex, _pickled(assignment, operands))
         workers = _DaskWorkers(self._client, parcel, [self._send(reader) for reader in operands])
@@ -258,11 +258,19 @@ def _held_bytes(reader: Reader) -> int:
     return 0 if reader.layout.stored or values is None else values.nbytes
 
 
-def _needs(sources: Sequence[Reader], sinks: Sequence[Sink]) -> list[worker.Need]:
+def _requirements(sources: Sequence[Reader], sinks: Sequence[Sink]) -> list[worker.Requirement]:
     advice = f"{_SHARE_IT} For what persist() keeps, pass such a place as scratch=."
     return [
-        *(worker.Need(f"the input {x.name}", _SHARE_IT, x.paths(), x) for x in sources if _is_stored(x)),
-        *(worker.Need("the folder of a result", advice, x.paths(), sink=x) for x in sinks if not x.in_memory),
+        *(
+            worker.Requirement(f"the input {x.name}", _SHARE_IT, x.paths(), x)
+            for x in sources
+            if _is_stored(x)
+        ),
+        *(
+            worker.Requirement("the folder of a result", advice, x.paths(), sink=x)
+            for x in sinks
+            if not x.in_memory
+        ),
     ]
 
 

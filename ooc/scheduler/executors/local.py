@@ -11,12 +11,12 @@ from typing import Any
 
 from ooc.blocks.sink import Sink
 from ooc.options import Options
-from ooc.scheduler.devices import free_device_memory
 from ooc.scheduler.executors.base import Executor, Observer
-from ooc.scheduler.executors.parallel import Batch, Dealer, Workers, run_batch
+from ooc.scheduler.executors.dispatch import Batch, Dealer, Workers, run_batch
 from ooc.scheduler.machine import Machine
+from ooc.scheduler.runtime.devices import free_device_memory
+from ooc.scheduler.runtime.stream import Partial, Stream
 from ooc.scheduler.stage import Stage
-from ooc.scheduler.stream import Partial, Stream
 
 
 def _machine(devices: Sequence[Any], options: Options) -> Machine:

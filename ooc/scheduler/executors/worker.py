@@ -16,15 +16,15 @@ import numpy as np
 
 from ooc.blocks.boxes import Shape
 from ooc.blocks.extras import require
+from ooc.blocks.formats.zarr.bucket_sink import BucketSink
+from ooc.blocks.io.remote import Remote
 from ooc.blocks.reader import Reader
-from ooc.blocks.remote import Remote
 from ooc.blocks.sink import Sink
-from ooc.blocks.writers.bucket import BucketSink
 from ooc.options import available_memory
-from ooc.scheduler.devices import find_devices, free_device_memory
-from ooc.scheduler.executors.parallel import Batch, Outcome, run_batch
+from ooc.scheduler.executors.dispatch import Batch, Outcome, run_batch
 from ooc.scheduler.machine import Machine
-from ooc.scheduler.programs import KERNELS
+from ooc.scheduler.runtime.compiler import KERNELS
+from ooc.scheduler.runtime.devices import find_devices, free_device_memory
 from ooc.scheduler.stage import Stage
 
 DeviceNames = str | tuple[str, ...] | None
@@ -48,7 +48,7 @@ class Resources(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Need:
+class Requirement:
     """Something that every worker must be able to reach."""
 
     what: str
@@ -96,7 +96,7 @@ class Assignment:
     sinks: tuple[Sink | tuple[Shape, np.dtype], ...]
     machine: Machine
     device: DeviceNames
-    needs: tuple[Need, ...]
+    needs: tuple[Requirement, ...]
 
 
 class Parcel:
@@ -140,7 +140,7 @@ class _Relay(Sink):
     ) -> None:
         self._write = keep
         if isinstance(like, Sink):
-            self.shape, self.dtype, self.unit, self._write = like.shape, like.dtype, like.unit, like.write
+            self.shape, self.dtype, self.chunk, self._write = like.shape, like.dtype, like.chunk, like.write
         else:
             self.shape, self.dtype = like
         self._check = check

@@ -1,0 +1,45 @@
+"""What the benchmark needs to know about a job."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+# A tool gets the job's folder and does what is not timed, such as imports. It returns the work to time,
+# which returns a function that gives the numbers to check, or None if the tool makes no answer.
+Tool = Callable[[Path], Callable[[], Callable[[], np.ndarray] | None]]
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    title: str
+    # Writes the inputs. Returns the right answer, or None if the first peer's is the one to match.
+    prepare: Callable[[Path], np.ndarray | None]
+    # ooc's comes first.
+    tools: Mapping[str, Tool]
+    # For each peer, how many times as fast as it ooc should be.
+    targets: Mapping[str, float] = field(default_factory=dict)
+    # The error allowed, as a share of the answer's typical size.
+    tolerance: float = 1e-3
+    # Jobs with one folder share their inputs.
+    folder: str | None = None
+    # The job whose speed the target against NumPy is a share of.
+    baseline: str | None = None
+    # False where reading the same files again from the page cache is part of the job.
+    evict_throughout: bool = True
+
+
+def import_ooc():
+    """ooc loads its parts on first use, and imports are not timed."""
+    for part in (
+        "namespace.reductions",
+        "namespace.running",
+        "jobs.store",
+        "linalg",
+        "blocks.formats.zarr.reader",
+    ):
+        importlib.import_module(f"ooc.{part}")
+    return importlib.import_module("ooc")

@@ -1,0 +1,1 @@
+"""What is timed: each job, for ooc and for its peers."""

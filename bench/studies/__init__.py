@@ -1,0 +1,1 @@
+"""Programs that each answer one question, and are run by themselves."""

@@ -1,0 +1,1 @@
+"""Readers for arrays that the caller already holds."""

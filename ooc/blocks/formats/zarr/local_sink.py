@@ -1,0 +1,108 @@
+"""Write a Zarr array into a local folder."""
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from ooc.blocks.boxes import Shape
+from ooc.blocks.formats.zarr.encoding import METADATA, Encoding, json_bytes
+from ooc.blocks.formats.zarr.reader import zarr_reader
+from ooc.blocks.io import durable
+from ooc.blocks.io.ledger import PARTIAL, LocalSink, Record
+from ooc.blocks.reader import Reader
+from ooc.errors import CorruptDataError
+
+
+class ZarrSink(LocalSink):
+    """The folder has no `zarr.json`, and so does not open, until `finish`."""
+
+    # A unit's number, its file's size, its last checksum, and the file's time of change.
+    record_length = 4
+
+    def __init__(
+        self, path: str, encoding: Encoding, side: str, label: str = "0", lasting: bool = True
+    ) -> None:
+        super().__init__(path, side, label, lasting)
+        self.encoding, self.write_id = encoding, uuid.uuid4().hex
+        self.shape, self.dtype, self.chunk = encoding.shape, encoding.dtype, encoding.unit
+
+    def create(self) -> None:
+        with suppress(FileExistsError):
+            os.mkdir(self.path)
+
+    def write(self, origin: Shape, block: np.ndarray) -> None:
+        for index, values in self.encoding.units(origin, block):
+            # Renaming a private file keeps two runs of one task from mixing their bytes.
+            partial = os.path.join(self.side, uuid.uuid4().hex + PARTIAL)
+            try:
+                with durable.opened(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
+                    size = 0
+                    for piece in self.encoding.encode(values):
+                        size = durable.write_at(descriptor, piece, size)
+                    if self.lasting:
+                        durable.start_writeback(descriptor)
+                self._place(partial, self.encoding.key(index))
+            except BaseException:
+                with suppress(OSError):
+                    os.unlink(partial)
+                raise
+            self._wrote((self.encoding.number_of(index), size, int.from_bytes(piece, "little")))
+
+    def _place(self, partial: str, key: str) -> None:
+        try:
+            os.rename(partial, os.path.join(self.path, key))
+        except FileNotFoundError:
+            # Not `makedirs`: a straggling worker must not recreate the folders of a job that has ended.
+            for folder in self._folders(key)[1:]:
+                with suppress(FileExistsError):
+                    os.mkdir(folder)
+            os.rename(partial, os.path.join(self.path, key))
+
+    def _folders(self, key: str) -> list[str]:
+        parts = key.split("/")
+        return [os.path.join(self.path, *parts[:depth]) for depth in range(len(parts))]
+
+    def _key(self, number: int) -> str:
+        return self.encoding.key(self.encoding.index_of(number))
+
+    def _changed_paths(self, records: list[Record]) -> list[str]:
+        """The file of each record, and then their folders."""
+        keys = [self._key(record[0]) for record in records]
+        folders = dict.fromkeys(folder for key in keys for folder in self._folders(key))
+        return [*(os.path.join(self.path, key) for key in keys), *(folders or [self.path])]
+
+    def _make_durable(self, records: list[Record]) -> list[Record]:
+        durable.sync_paths(paths := self._changed_paths(records))
+        return [(*record, os.stat(path).st_ctime_ns) for record, path in zip(records, paths, strict=False)]
+
+    def _damage(self, records: Iterator[Record]) -> str | None:
+        for number, size, last_checksum, changed in records:
+            key = self._key(number)
+            file = os.path.join(self.path, key)
+            if not os.path.isfile(file):
+                return f"the finished chunk {key} is missing"
+            status = os.stat(file)
+            if (status.st_size, status.st_ctime_ns) == (size, changed):
+                continue
+            with open(file, "rb") as stream:
+                stream.seek(size - 4)
+                same = stream.read(5) == last_checksum.to_bytes(4, "little")
+            if not (same and self.encoding.is_intact(file)):
+                return f"the finished chunk {key} is damaged"
+        return None
+
+    def finish(self) -> list[str]:
+        for key in self.encoding.all_keys():
+            if not os.path.exists(os.path.join(self.path, key)):
+                raise CorruptDataError(
+                    f"Chunk {key} of {self.path!r} vanished before the commit. Store again."
+                )
+        metadata = os.path.join(self.path, METADATA)
+        durable.write_file(metadata, json_bytes(self.encoding.metadata(self.write_id)))
+        return [metadata, *self._changed_paths(self._unsynced)]
+
+    def reader(self) -> Reader:
+        return zarr_reader(self.path, self.encoding.metadata(self.write_id))

@@ -1,0 +1,239 @@
+"""Find the metadata of Zarr v2 and v3 arrays and groups, and reduce it to what reading needs."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ooc.blocks.boxes import Shape
+from ooc.blocks.dtypes import BFLOAT16, SUPPORTED, checked_dtype
+from ooc.blocks.formats.zarr.codecs import Pipeline, named
+from ooc.blocks.io.limits import MAX_METADATA_BYTES, MalformedError, checked_shape, parse_json
+from ooc.blocks.io.places import Place, Version
+
+FORMAT = 1
+FILENAMES = ("zarr.json", ".zarray", ".zgroup")
+_MAX_INNER_CHUNKS = 2**24
+_MAX_DEPTH = 32
+_DTYPES = {dtype.name: dtype for dtype in SUPPORTED}
+_ARRAY_FIELDS = {
+    *("zarr_format", "node_type", "shape", "data_type", "chunk_grid", "chunk_key_encoding", "fill_value"),
+    *("codecs", "attributes", "dimension_names", "storage_transformers"),
+}
+
+
+class Document(NamedTuple):
+    filename: str
+    version: Version
+    fields: dict[str, Any]
+
+    @property
+    def is_group(self) -> bool:
+        return self.filename == ".zgroup" or self.fields.get("node_type") == "group"
+
+
+@dataclass(frozen=True)
+class Sharding:
+    shape: Shape
+    index_first: bool
+    index: Pipeline
+
+
+@dataclass(frozen=True)
+class Spec:
+    shape: Shape
+    dtype: np.dtype
+    # Inner chunks, if there are shards.
+    chunks: Shape
+    # The bytes of one native element, so that specs with a NaN fill compare equal.
+    fill: bytes
+    prefix: str
+    separator: str
+    pipeline: Pipeline
+    sharding: Sharding | None
+    # The id of the write, if ooc made this store.
+    write_id: str | None
+    # Whether every chunk was written, so that an absent one is damage.
+    complete: bool
+
+    def key(self, index: Shape) -> str:
+        if not index:
+            return self.prefix or "0"
+        numbers = self.separator.join(map(str, index))
+        return f"{self.prefix}{self.separator}{numbers}" if self.prefix else numbers
+
+
+def read_json(place: Place) -> dict[str, Any]:
+    with place.open() as blob:
+        return parse_json(blob.read_all(MAX_METADATA_BYTES).tobytes(), place.name)
+
+
+def find_document(place: Place) -> Document | None:
+    for filename in FILENAMES:
+        file = place.child(filename)
+        try:
+            return Document(filename, file.version(), read_json(file))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+    return None
+
+
+def attributes(place: Place, document: Document) -> Mapping[str, Any]:
+    found = document.fields.get("attributes")
+    if document.filename != "zarr.json":
+        try:
+            found = read_json(place.child(".zattrs"))
+        except FileNotFoundError:
+            found = None
+    return found if isinstance(found, dict) else {}
+
+
+def own_facts(fields: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The attribute "ooc" of v3 metadata; empty if someone else wrote the store."""
+    found = fields.get("attributes")
+    facts = found.get("ooc") if isinstance(found, dict) else None
+    return facts if isinstance(facts, dict) else {}
+
+
+def array_keys(group: Place, document: Document, depth: int = 0) -> Iterator[str]:
+    """The keys of the arrays in a group, at any depth."""
+    folders = group.folders()
+    if folders is None:
+        yield from _consolidated_keys(group, document)
+        return
+    for folder in sorted(folders):
+        member = group.child(folder)
+        try:
+            found = find_document(member)
+        except MalformedError:
+            yield folder
+            continue
+        if found and not found.is_group:
+            yield folder
+        elif found and depth < _MAX_DEPTH:
+            yield from (f"{folder}/{key}" for key in array_keys(member, found, depth + 1))
+
+
+def _consolidated_keys(group: Place, document: Document) -> list[str]:
+    try:
+        if document.filename == "zarr.json":
+            members = document.fields["consolidated_metadata"]["metadata"]
+            return sorted(key for key, fields in members.items() if fields["node_type"] == "array")
+        members = read_json(group.child(".zmetadata"))["metadata"]
+        return sorted(key.removesuffix("/.zarray") for key in members if key.endswith("/.zarray"))
+    except (FileNotFoundError, KeyError, TypeError, AttributeError):
+        raise ValueError(
+            f"{group.name} is a Zarr group whose members cannot be listed over HTTP. Name one with key=."
+        ) from None
+
+
+def parse_spec(fields: Mapping[str, Any], name: str) -> Spec:
+    facts = own_facts(fields)
+    if facts.get("format", FORMAT) != FORMAT:
+        raise ValueError(
+            f"{name} is in ooc's format {facts['format']!r}, and this release reads format {FORMAT}. "
+            "Upgrade to a newer ooc."
+        )
+    version = fields.get("zarr_format")
+    if version not in (2, 3):
+        raise MalformedError(f"{name} has zarr_format {version!r}; ooc reads Zarr versions 2 and 3.")
+    dtype = _dtype(fields.get("dtype" if version == 2 else "data_type"), version, name)
+    native = checked_dtype(dtype, name)
+    try:
+        shape = checked_shape(fields["shape"], dtype.itemsize, name)
+        fill = _fill_value(fields.get("fill_value"), native).tobytes()
+        if version == 3:
+            return _parse_v3(fields, shape, native, fill, name)
+        chunks = _chunk_shape(fields["chunks"], shape, dtype, name)
+        separator = _separator(fields.get("dimension_separator") or ".")
+        pipeline = Pipeline.from_v2(fields, chunks, dtype, name)
+        return Spec(shape, native, chunks, fill, "", separator, pipeline, None, None, False)
+    except MalformedError:
+        raise
+    except NotImplementedError as error:
+        raise ValueError(f"{name} uses {error}, which ooc does not read. Rewrite it without.") from None
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise MalformedError(f"{name} has malformed Zarr metadata ({repr(error)[:300]}).") from None
+
+
+def _parse_v3(fields: Mapping[str, Any], shape: Shape, dtype: np.dtype, fill: bytes, name: str) -> Spec:
+    if fields["node_type"] != "array":
+        raise ValueError(f"node_type is {fields['node_type']!r}")
+    for field, value in fields.items():
+        optional = isinstance(value, dict) and value.get("must_understand") is False
+        if (field not in _ARRAY_FIELDS and not optional) or (field == "storage_transformers" and value):
+            raise NotImplementedError(f"the Zarr extension {field!r}")
+    grid, settings = named(fields["chunk_grid"])
+    if grid != "regular":
+        raise NotImplementedError(f"a {grid!r} chunk grid")
+    chunks = _chunk_shape(settings["chunk_shape"], shape, dtype, name)
+    encoding, settings = named(fields["chunk_key_encoding"])
+    prefix, default = {"default": ("c", "/"), "v2": ("", ".")}[encoding]
+    separator = _separator(settings.get("separator", default))
+    codecs, sharding = fields["codecs"], None
+    first, settings = named(codecs[0])
+    if first == "sharding_indexed" and len(codecs) == 1:
+        shard, chunks = chunks, _chunk_shape(settings["chunk_shape"], shape, dtype, name)
+        counts = tuple(outer // inner for outer, inner in zip(shard, chunks, strict=True))
+        if any(a % b for a, b in zip(shard, chunks, strict=True)) or math.prod(counts) > _MAX_INNER_CHUNKS:
+            raise ValueError(f"shards of {shard} cannot be cut into chunks of {chunks}")
+        index = Pipeline.from_v3(settings["index_codecs"], (*counts, 2), np.dtype(np.uint64), 0, name)
+        if not index.raw:
+            raise ValueError("the shard index has no fixed size")
+        index_first = {"start": True, "end": False}[settings.get("index_location", "end")]
+        codecs, sharding = settings["codecs"], Sharding(shard, index_first, index)
+    pipeline = Pipeline.from_v3(codecs, chunks, dtype, fields.get("fill_value"), name)
+    facts = own_facts(fields)
+    write_id = str(facts["id"]) if "id" in facts else None
+    complete = bool(facts.get("complete"))
+    return Spec(shape, dtype, chunks, fill, prefix, separator, pipeline, sharding, write_id, complete)
+
+
+def _dtype(given: Any, version: int, name: str) -> np.dtype:
+    if given == "bfloat16":
+        return BFLOAT16
+    if version == 2 and isinstance(given, str | list):
+        try:
+            return np.dtype(given if isinstance(given, str) else "V1")
+        except (TypeError, ValueError, SyntaxError):
+            pass
+    label = given.get("name") if isinstance(given, dict) else given
+    if version == 2 or not isinstance(label, str):
+        raise MalformedError(f"{name} has malformed Zarr metadata: its data type is {repr(given)[:100]}.")
+    if label in _DTYPES:
+        return _DTYPES[label]
+    kind = " (text data)" if any(word in label for word in ("string", "utf", "bytes")) else ""
+    raise TypeError(
+        f"{name} has the data type {label[:100]!r}{kind}, which ooc does not support. It computes with "
+        "bool, integers, floats and complex numbers."
+    )
+
+
+def _chunk_shape(sides: Any, shape: Shape, dtype: np.dtype, name: str) -> Shape:
+    if len(sides) != len(shape):
+        raise ValueError(f"the chunks have {len(sides)} axes and the array has {len(shape)}")
+    # Some writers give an empty axis empty chunks.
+    sides = [1 if side == size == 0 else side for side, size in zip(sides, shape, strict=True)]
+    return checked_shape(sides, dtype.itemsize, name, "chunk shape")
+
+
+def _separator(given: str) -> str:
+    if given not in (".", "/"):
+        raise ValueError(f"the chunk key separator is {given!r}")
+    return given
+
+
+def _fill_value(given: Any, dtype: np.dtype) -> np.ndarray:
+    if given is None:
+        return np.zeros((), dtype)
+    if dtype.kind == "c" and isinstance(given, list):
+        real, imaginary = (_fill_value(part, np.finfo(dtype).dtype) for part in given)
+        return np.stack([real, imaginary]).view(dtype).reshape(())
+    if isinstance(given, str) and given.startswith("0x"):
+        return np.array(int(given, 16), f"u{dtype.itemsize}").view(dtype)
+    if isinstance(given, str):
+        given = int(given) if dtype.kind in "iub" else float(given)
+    with np.errstate(over="ignore"):
+        return np.array(given, dtype).reshape(())

@@ -1,0 +1,242 @@
+"""Zarr v2 and v3 arrays, with or without shards."""
+
+import contextlib
+import hashlib
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from ooc.blocks.boxes import Box, Shape, ceil_div, chunks_in
+from ooc.blocks.formats.zarr.metadata import Document, Spec, find_document, own_facts, parse_spec
+from ooc.blocks.io.limits import MalformedError
+from ooc.blocks.io.places import REQUESTS_AT_ONCE, Blob, LocalPlace, Place, changed_error, place_of
+from ooc.blocks.io.remote import Remote
+from ooc.blocks.io.strided import PIECE, c_strides, read_box, read_box_and_checksum, view_of
+from ooc.blocks.reader import Layout, Reader
+from ooc.errors import CorruptDataError
+
+_ABSENT = 2**64 - 1
+# Up to this size, an uncompressed chunk that is not a local file comes in one request.
+_FETCH_WHOLE = 2**25
+_PAGE_BITS = 4096
+MISSING_ADVICE = (
+    "ooc wrote every chunk, so restore what is missing or store the array again. Writing fill values through "
+    'zarr also deletes chunks: to read absent chunks as the fill value, remove the attribute "ooc" from '
+    'zarr.json, as `del zarr.open_array(path).attrs["ooc"]` does.'
+)
+_SAVE_ADVICE = (
+    "It belongs to a tree that ooc.save has overwritten. Carry on with the arrays that ooc.save returns: "
+    "`state, loss = ooc.save(path, step(state, x, y), overwrite=True)`."
+)
+
+Part = tuple[Shape, Box, Box]
+
+
+class ZarrReader(Reader):
+    """`document` is the metadata as found in the store; None for a store still being written."""
+
+    def __init__(self, place: Place, spec: Spec, document: Document | None) -> None:
+        self.place, self.spec, self.name, self.dtype = place, spec, place.name, spec.dtype
+        self._version = document and document.version
+        pipeline, axes = spec.pipeline, tuple(range(len(spec.shape)))
+        self.transposed = len(axes) > 1 and pipeline.order == axes[::-1]
+        step = -1 if self.transposed else 1
+        self.shape, self.chunks = spec.shape[::step], spec.chunks[::step]
+        self._permuted = pipeline.order != axes
+        self._strides = c_strides(pipeline.shape, self.dtype.itemsize)
+        self._grid_strides = c_strides(list(map(ceil_div, spec.shape, spec.chunks)), 1)
+        self._local = isinstance(place, LocalPlace)
+        self._in_place = pipeline.raw and (self._local or pipeline.nbytes > _FETCH_WHOLE)
+        if not self._in_place:
+            self._spare = pipeline.workspace
+        elif not self._local:
+            self._spare = _FETCH_WHOLE
+        elif pipeline.steps:
+            self._spare = min(max(pipeline.nbytes // 32, 128), pipeline.nbytes, PIECE)
+        else:
+            self._spare = 0
+        index = 2 * spec.sharding.index.nbytes if spec.sharding else 0
+        self.layout = Layout(self.chunks, not self._in_place, self._spare + index, place.latency)
+        self._meaning = hashlib.sha256(repr(spec).encode()).hexdigest()
+        self.token = repr((place.address, spec.write_id or self._version, self._meaning))
+        # Pages of a bitmap of the chunks whose checksum has passed.
+        self._checked: dict[int, bytearray] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_checked": {}}
+
+    def read(self, box: Box, out: np.ndarray) -> None:
+        if self.transposed:
+            box, out = box[::-1], out.T
+        try:
+            if self.spec.sharding is None:
+                self._read_chunks(box, out)
+            else:
+                for index, in_shard, in_box in chunks_in(box, self.spec.sharding.shape):
+                    self._read_shard(index, in_shard, view_of(out, in_box))
+        except OSError:
+            self.check()
+            raise
+
+    def check(self) -> None:
+        self._checked = {}
+        if self._version is None:
+            return
+        document = None
+        try:
+            document = find_document(self.place)
+            if document is None:
+                raise changed_error(self.name, gone=True, advice=self._advice()) from None
+            same = parse_spec(document.fields, self.name) == self.spec
+        except (ValueError, TypeError):
+            same = False
+        if not (document and same and (self.spec.write_id or document.version == self._version)):
+            raise changed_error(self.name, advice=self._advice()) from None
+
+    def fingerprint(self) -> str | None:
+        return self.place.fingerprint(self._meaning, folder=True)
+
+    def paths(self) -> tuple[str, ...]:
+        return self.place.paths()
+
+    def _advice(self) -> str:
+        place = self.place
+        while self.spec.write_id and (parent := place.parent()).address != place.address:
+            place = parent
+            with contextlib.suppress(OSError):
+                document = find_document(place)
+                if document and "tree" in own_facts(document.fields):
+                    return _SAVE_ADVICE
+        return ""
+
+    def _each(self, action: Callable[[Part], None], parts: Iterable[Part], out: np.ndarray) -> None:
+        """Requests overlap as far as their buffers together stay within the size of `out`."""
+        threads = min(1 + out.nbytes // self._spare, REQUESTS_AT_ONCE) if self.place.latency else 1
+        if threads == 1:
+            for part in parts:
+                action(part)
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            for _ in pool.map(action, parts):
+                pass
+
+    def _read_chunks(self, box: Box, out: np.ndarray) -> None:
+        spec = self.spec
+        if self._local and 2**12 <= spec.pipeline.nbytes <= 2**21 and out.nbytes > spec.pipeline.nbytes:
+            # From a cold cache, each small file would otherwise wait for the disk in turn.
+            self.place.announce(spec.key(index) for index, _, _ in chunks_in(box, spec.chunks))
+
+        def read_chunk(part: Part) -> None:
+            index, in_chunk, in_box = part
+            file, target = self.place.child(spec.key(index)), view_of(out, in_box)
+            try:
+                with file.open() as blob:
+                    self._read_stored(blob, None, index, in_chunk, target, f"Chunk {file.name}")
+            except FileNotFoundError:
+                self._absent(f"Chunk {file.name}", target)
+            except (IsADirectoryError, NotADirectoryError):
+                raise CorruptDataError(f"Chunk {file.name} is damaged: it is not a file.") from None
+
+        self._each(read_chunk, chunks_in(box, spec.chunks), out)
+
+    def _read_shard(self, shard: Shape, box: Box, out: np.ndarray) -> None:
+        spec, file = self.spec, self.place.child(self.spec.key(shard))
+        with contextlib.ExitStack() as stack:
+            try:
+                blob = stack.enter_context(file.open())
+                table = self._shard_index(blob)
+            except FileNotFoundError:
+                self._absent(f"Shard {file.name}", out)
+                return
+            size, first = blob.size, [i * n for i, n in zip(shard, table.shape, strict=False)]
+
+            def read_chunk(part: Part) -> None:
+                inner, in_chunk, in_box = part
+                name, target = f"Chunk {inner} of shard {file.name}", view_of(out, in_box)
+                offset, length = table[inner].tolist()
+                if offset == length == _ABSENT:
+                    self._absent(name, target)
+                elif offset + length > size or length > spec.pipeline.max_stored:
+                    raise CorruptDataError(
+                        f"{name} is damaged: the shard is truncated or its index is wrong."
+                    )
+                else:
+                    index = tuple(a + b for a, b in zip(first, inner, strict=True))
+                    self._read_stored(blob, (offset, length), index, in_chunk, target, name)
+
+            self._each(read_chunk, chunks_in(box, spec.chunks), out)
+
+    def _shard_index(self, blob: Blob) -> np.ndarray:
+        sharding = self.spec.sharding
+        assert sharding is not None
+        codec = sharding.index
+        if blob.size < codec.max_stored:
+            raise CorruptDataError(f"Shard {blob.name} is truncated: it is shorter than its index.")
+        data = np.empty(codec.max_stored, np.uint8)
+        blob.read_into(0 if sharding.index_first else blob.size - len(data), data)
+        return codec.decode(data, f"The index of shard {blob.name}").transpose(np.argsort(codec.order))
+
+    def _absent(self, name: str, out: np.ndarray) -> None:
+        if self.spec.complete:
+            raise CorruptDataError(f"{name} is missing. {MISSING_ADVICE}") from None
+        out[...] = np.frombuffer(self.spec.fill, self.dtype).reshape(())
+
+    def _read_stored(
+        self, blob: Blob, extent: tuple[int, int] | None, index: Shape, box: Box, out: np.ndarray, name: str
+    ) -> None:
+        """Read `box` of the chunk at `extent` (offset, length), or of the one that is the whole file."""
+        spec, pipeline = self.spec, self.spec.pipeline
+        if self._permuted:
+            box, out = tuple(box[axis] for axis in pipeline.order), out.transpose(pipeline.order)
+        if not self._in_place:
+            if extent is None:
+                data = blob.read_all(pipeline.max_stored)
+            else:
+                data = np.empty(extent[1], np.uint8)
+                blob.read_into(extent[0], data)
+            direct = out.shape == pipeline.shape and out.flags.c_contiguous and pipeline.dtype.isnative
+            values = pipeline.decode(data, name, out if direct else None)
+            if values is not out:
+                out[...] = values[box]
+            return
+        offset, length = extent or (0, blob.size)
+        if length != pipeline.max_stored:
+            fault = "truncated" if length < pipeline.max_stored else "damaged"
+            raise CorruptDataError(f"{name} is {fault}: it has {length} bytes, not {pipeline.max_stored}.")
+        due = False
+        if pipeline.steps:
+            checked = self._checked
+            page, bit = divmod(sum(i * n for i, n in zip(index, self._grid_strides, strict=True)), _PAGE_BITS)
+            sides = (min(c, n - i * c) for i, c, n in zip(index, spec.chunks, spec.shape, strict=True))
+            seen = page in checked and checked[page][bit // 8] >> bit % 8 & 1
+            due = not seen or out.size == math.prod(sides)
+        if due:
+            found = read_box_and_checksum(blob, offset, pipeline.shape, box, out, self._spare)
+            if found.to_bytes(4, "little") != blob.read(offset + pipeline.nbytes, 4):
+                raise CorruptDataError(f"{name} is damaged: its CRC32C checksum does not match.")
+            # Threads that race here can only lose a mark, and so check a chunk again.
+            checked.setdefault(page, bytearray(_PAGE_BITS // 8))[bit // 8] |= 1 << bit % 8
+        else:
+            read_box(blob, offset, self._strides, box, out, self._spare)
+        if not pipeline.dtype.isnative:
+            out.byteswap(inplace=True)
+
+
+def zarr_reader(
+    location: str | os.PathLike[str] | Remote,
+    metadata: Mapping[str, Any],
+    storage_options: Mapping[str, Any] | None = None,
+) -> ZarrReader:
+    """The array that `metadata` describes, whether or not its zarr.json has been written yet."""
+    place = place_of(location, storage_options)
+    spec = parse_spec(metadata, place.name)
+    try:
+        document = find_document(place)
+    except MalformedError:
+        document = None
+    published = document is not None and own_facts(document.fields).get("id") == spec.write_id
+    return ZarrReader(place, spec, document if published else None)

@@ -1,0 +1,1 @@
+"""Bytes in files, archives and object stores, whatever array they hold."""

@@ -1,0 +1,357 @@
+"""Where bytes lie, so that each format reads local files, URLs and members of archives alike."""
+
+import contextlib
+import hashlib
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ooc.blocks.io.remote import Remote, is_url
+from ooc.blocks.io.uncached import read_uncached
+from ooc.errors import CorruptDataError
+
+REQUESTS_AT_ONCE = 16
+_IOV_MAX = 1024
+
+
+class Version(NamedTuple):
+    size: int
+    # Changes when the file is written or replaced.
+    tag: str
+
+
+class Blob(ABC):
+    """An open file. Buffers are C-contiguous arrays of any dtype."""
+
+    name: str
+    # Reading through a gap up to this long costs less than another request.
+    max_gap = 4096
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read_some(self, offset: int, out: np.ndarray) -> int:
+        """Fill as much of `out` as the file has; returns the number of bytes."""
+
+    def read_into(self, offset: int, out: np.ndarray) -> None:
+        if self.read_some(offset, out) < out.nbytes:
+            raise CorruptDataError(
+                f"{self.name} is truncated: it has {self.size} bytes, and needs {offset + out.nbytes}."
+            )
+
+    def read_rows(self, offset: int, stride: int, rows: np.ndarray) -> None:
+        """Fill each contiguous `rows[i]` from `offset + i * stride`."""
+        for index in range(len(rows)):
+            self.read_into(offset + index * stride, rows[index : index + 1])
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Up to `count` bytes."""
+        buffer = np.empty(count, np.uint8)
+        return buffer[: self.read_some(offset, buffer)].tobytes()
+
+    def read_all(self, limit: int) -> np.ndarray:
+        """The whole file as uint8, which only damage can have made longer than `limit`."""
+        self._refuse_over(limit)
+        buffer = np.empty(self.size, np.uint8)
+        self.read_into(0, buffer)
+        return buffer
+
+    def verify(self) -> None:  # noqa: B027
+        """Check the checksum of the whole file, if its container keeps one."""
+
+    def _refuse_over(self, limit: int) -> None:
+        if self.size > limit:
+            raise CorruptDataError(f"{self.name} has {self.size} bytes, where {limit} at most are possible.")
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class Place(ABC):
+    """The address of a file or a folder. It pickles, and keeps nothing open."""
+
+    # An absolute path or a URL.
+    address: str
+    latency = 0.0
+
+    @property
+    def name(self) -> str:
+        return repr(self.address)
+
+    @abstractmethod
+    def child(self, key: str) -> "Place": ...
+
+    @abstractmethod
+    def parent(self) -> "Place": ...
+
+    @abstractmethod
+    def open(self) -> Blob:
+        """FileNotFoundError, now or at the first read, if the file is absent."""
+
+    @abstractmethod
+    def version(self) -> Version: ...
+
+    @abstractmethod
+    def folders(self) -> Sequence[str] | None:
+        """The folders directly inside; None where there are no listings."""
+
+    @abstractmethod
+    def stamps(self, *, folder: bool) -> Iterator[str] | None:
+        """A line for this file, or for each below this folder, that changes with it; None if unknown."""
+
+    def announce(self, keys: Iterable[str]) -> None:  # noqa: B027
+        """Hint that these files below will be read next."""
+
+    def paths(self) -> tuple[str, ...]:
+        return ()
+
+    def fingerprint(self, meaning: object, *, folder: bool = False) -> str | None:
+        """A digest of the files' stamps and of the `meaning` given to their bytes."""
+        stamps = self.stamps(folder=folder)
+        if stamps is None:
+            return None
+        # A sum does not depend on the order of the listing, so nothing is held for sorting.
+        total = sum(int.from_bytes(hashlib.sha256(os.fsencode(stamp)).digest()) for stamp in stamps)
+        return hashlib.sha256(ascii((meaning, total)).encode()).hexdigest()
+
+
+def place_of(location: str | os.PathLike[str] | Remote, options: Mapping[str, Any] | None = None) -> Place:
+    if isinstance(location, Remote):
+        return RemotePlace(location)
+    path = os.fsdecode(location)
+    if is_url(path):
+        return RemotePlace(Remote(path, options))
+    path = os.path.expanduser(path.removeprefix("file://"))
+    # `abspath` would cancel "link/..", which the system resolves otherwise.
+    return LocalPlace(os.path.realpath(path) if ".." in path.split(os.sep) else os.path.abspath(path))
+
+
+def changed_error(name: str, *, gone: bool = False, advice: str = "") -> OSError:
+    if gone:
+        return FileNotFoundError(
+            f"{name} was moved or deleted after it was opened, so this array is stale. {advice}".strip()
+        )
+    return OSError(
+        f"{name} was replaced or changed after it was opened, so this array is stale. "
+        + (advice or "Open it again, or use the array that `store` returned.")
+    )
+
+
+def check_unchanged(place: Place, version: Version) -> None:
+    try:
+        current = place.version()
+    except FileNotFoundError:
+        raise changed_error(place.name, gone=True) from None
+    if current != version:
+        raise changed_error(place.name) from None
+
+
+class LocalBlob(Blob):
+    def __init__(self, path: str) -> None:
+        self.name = repr(path)
+        # Without O_NONBLOCK, a named pipe in a store would hang the job. Files ignore the flag.
+        self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+
+    @property
+    def size(self) -> int:
+        return os.lseek(self.fd, 0, os.SEEK_END)
+
+    def read_some(self, offset: int, out: np.ndarray) -> int:
+        view = _bytes_of(out)
+        if not (direct := read_uncached(self.fd, offset, view)):
+            return self._read_through_cache(offset, view)
+        self._read_through_cache(offset, view[: direct.start])
+        return direct.stop + self._read_through_cache(offset + direct.stop, view[direct.stop :])
+
+    def _read_through_cache(self, offset: int, view: np.ndarray) -> int:
+        done = 0
+        while done < len(view) and (count := os.preadv(self.fd, [view[done:]], offset + done)):
+            done += count
+        return done
+
+    def read_rows(self, offset: int, stride: int, rows: np.ndarray) -> None:
+        length, fd = rows.nbytes // len(rows), self.fd
+        table = rows.reshape(len(rows), -1).view(np.uint8)
+        if stride == length:
+            for first in range(0, len(table), _IOV_MAX):
+                batch = table[first : first + _IOV_MAX]
+                if os.preadv(fd, list(batch), offset + first * stride) < batch.nbytes:
+                    super().read_rows(offset + first * stride, stride, batch)
+            return
+        starts = range(offset, offset + len(table) * stride, stride)
+        cached = self._read_cached(starts, table)
+        starts, table = starts[cached:], table[cached:]
+        if hasattr(os, "posix_fadvise") and len(starts) > 1:
+            # From a cold cache, each row would otherwise wait for the disk in turn.
+            for start in starts:
+                os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
+        for start, row in zip(starts, table, strict=True):
+            if os.preadv(fd, [row], start) < length:
+                self.read_into(start, row)
+
+    def _read_cached(self, starts: range, table: np.ndarray) -> int:
+        """Read rows up to the first that is not in the page cache; returns how many."""
+        count, length = 0, table.shape[1]
+        if hasattr(os, "RWF_NOWAIT"):
+            # It fails where it would wait, and on file systems that lack the flag.
+            with contextlib.suppress(OSError):
+                for start, row in zip(starts, table, strict=True):
+                    if os.preadv(self.fd, [row], start, os.RWF_NOWAIT) < length:
+                        break
+                    count += 1
+        return count
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+
+class LocalPlace(Place):
+    def __init__(self, path: str) -> None:
+        self.address = path
+
+    def child(self, key: str) -> "LocalPlace":
+        return LocalPlace(f"{self.address}/{key}")
+
+    def parent(self) -> "LocalPlace":
+        return LocalPlace(os.path.dirname(self.address))
+
+    def open(self) -> LocalBlob:
+        return LocalBlob(self.address)
+
+    def version(self) -> Version:
+        status = os.stat(self.address)
+        return Version(status.st_size, f"{status.st_ino}:{status.st_mtime_ns}")
+
+    def folders(self) -> list[str]:
+        with os.scandir(self.address) as entries:
+            return [entry.name for entry in entries if entry.is_dir()]
+
+    def stamps(self, *, folder: bool) -> Iterator[str]:
+        if not folder:
+            yield _stamp("", os.stat(self.address))
+            return
+        pending = [self.address]
+        while pending:
+            with os.scandir(pending.pop()) as entries:
+                for entry in entries:
+                    if entry.is_dir():
+                        pending.append(entry.path)
+                        continue
+                    with contextlib.suppress(FileNotFoundError):
+                        yield _stamp(entry.path[len(self.address) :], entry.stat())
+
+    def announce(self, keys: Iterable[str]) -> None:
+        if hasattr(os, "posix_fadvise"):
+            for key in keys:
+                with contextlib.suppress(OSError), LocalBlob(f"{self.address}/{key}") as blob:
+                    os.posix_fadvise(blob.fd, 0, 0, os.POSIX_FADV_WILLNEED)
+
+    def paths(self) -> tuple[str, ...]:
+        return (self.address,)
+
+
+class RemoteBlob(Blob):
+    max_gap = 2**20
+
+    def __init__(self, remote: Remote) -> None:
+        self.name, self._remote = repr(remote.url), remote
+        self._size: int | None = None
+
+    @property
+    def size(self) -> int:
+        if self._size is None:
+            self._size = self._remote.head().size
+        return self._size
+
+    def read_some(self, offset: int, out: np.ndarray) -> int:
+        self._size = self._remote.read_into(offset, _bytes_of(out).data).size
+        return min(out.nbytes, max(self._size - offset, 0))
+
+    def read_rows(self, offset: int, stride: int, rows: np.ndarray) -> None:
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            for first in range(0, len(rows), 256):
+                batch = range(first, min(first + 256, len(rows)))
+                list(pool.map(lambda i: self.read_into(offset + i * stride, rows[i : i + 1]), batch))
+
+    def read_all(self, limit: int) -> np.ndarray:
+        # Asking for the size first would double the wait. Pages that stay untouched cost nothing.
+        buffer = np.empty(limit, np.uint8)
+        count = self.read_some(0, buffer)
+        self._refuse_over(limit)
+        return buffer[:count]
+
+
+class RemotePlace(Place):
+    latency = 0.03
+
+    def __init__(self, remote: Remote) -> None:
+        self.remote, self.address = remote, remote.url
+
+    def child(self, key: str) -> "RemotePlace":
+        return RemotePlace(self.remote.child(key))
+
+    def parent(self) -> "RemotePlace":
+        return RemotePlace(self.remote.parent())
+
+    def open(self) -> RemoteBlob:
+        return RemoteBlob(self.remote)
+
+    def version(self) -> Version:
+        entry = self.remote.head()
+        return Version(entry.size, f"{self.remote.endpoint}:{entry.etag}")
+
+    def folders(self) -> Sequence[str] | None:
+        return self.remote.folders() if self.remote.listable else None
+
+    def stamps(self, *, folder: bool) -> Iterator[str] | None:
+        if folder:
+            return map(repr, self.remote.list()) if self.remote.listable else None
+        version = self.version()
+        # obstore dates an object to 1970 when the server gives neither an etag nor a time.
+        return None if ":1970-01-01" in version.tag else iter([repr((self.address, version))])
+
+
+class BlobFile(io.RawIOBase):
+    """A blob as a file object, for libraries that parse headers. Closing it leaves the blob open."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob, self._position = blob, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        start = self._blob.size if whence == os.SEEK_END else self._position if whence == os.SEEK_CUR else 0
+        if start + offset < 0:
+            raise OSError(f"{self._blob.name} is too short.")
+        self._position = start + offset
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._blob.read_some(self._position, np.frombuffer(buffer, np.uint8))
+        self._position += count
+        return count
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _stamp(name: str, status: os.stat_result) -> str:
+    return f"{name}:{status.st_size}:{status.st_ino}:{status.st_mtime_ns}:{status.st_ctime_ns}"

@@ -1,0 +1,160 @@
+"""Folders of unfinished work, each held by one living process at most."""
+
+import errno
+import fcntl
+import json
+import os
+import socket
+import time
+import weakref
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from ooc.blocks.io import durable
+
+LOCK = "lock"
+# Long enough for a process that has just got the lock to write its name there.
+_NAMING_SECONDS = 0.1
+_TIDYING_SECONDS = 600
+_held: "weakref.WeakSet[LockedFolder]" = weakref.WeakSet()
+
+
+def this_process() -> dict[str, Any]:
+    return {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+
+
+def parse_owner(record: bytes) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(owner := json.loads(record), dict):
+            return owner
+    return {}
+
+
+def is_alive(owner: dict[str, Any]) -> bool | None:
+    """Whether the process that `this_process` described still runs; None if it is on another machine."""
+    if owner.get("host", socket.gethostname()) != socket.gethostname():
+        return None
+    try:
+        process = psutil.Process(owner["pid"])
+        return abs(process.create_time() - owner["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
+    except (psutil.Error, KeyError, TypeError, ValueError):
+        return False
+
+
+def refusal(target: str, owner: dict[str, Any]) -> BlockingIOError:
+    writer = f"Process {owner['pid']} on {owner.get('host')}" if "pid" in owner else "Another process"
+    return BlockingIOError(
+        errno.EAGAIN, f"{writer} is already writing {target!r}. Wait for it, or store to another path."
+    )
+
+
+class LockedFolder:
+    """A folder, created if need be, and a lock on it that the system frees when the process dies.
+
+    Raises BlockingIOError, naming `purpose`, if it is held. A holder that is only `tidying` is waited for.
+    """
+
+    def __init__(self, path: str, purpose: str, *, tidying: bool = False, mode: int = 0o777) -> None:
+        self.path = path
+        self._lock = os.path.join(path, LOCK)
+        self._descriptor: int | None = None
+        start = time.monotonic()
+        while (owner := self._try_lock(tidying, mode)) is not None:
+            patience = _TIDYING_SECONDS if owner.get("tidying") else _NAMING_SECONDS
+            if tidying or time.monotonic() - start > patience:
+                raise refusal(purpose, owner)
+            time.sleep(0.005)
+        _held.add(self)
+        assert self._descriptor is not None
+        # The name only serves messages, and a full disk must not prevent cleaning it.
+        with suppress(OSError):
+            record = json.dumps(this_process() | {"tidying": tidying}).encode()
+            durable.write_at(self._descriptor, record.ljust(512), 0)
+
+    def _try_lock(self, tidying: bool, mode: int) -> dict[str, Any] | None:
+        """None on success, and otherwise what is known of the holder."""
+        if not tidying:
+            with suppress(FileExistsError):
+                os.mkdir(self.path, mode)
+        if os.path.islink(self.path):
+            raise NotADirectoryError(f"{self.path!r} is a link where ooc needs a folder. Remove it.")
+        try:
+            descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+        except FileNotFoundError:
+            return {}
+        except OSError:
+            durable.remove_if_empty([self.path])
+            raise
+        try:
+            # The last holder may have unlinked this file between our opening and locking it.
+            if _locks(descriptor, tidying) and os.path.samestat(os.fstat(descriptor), os.stat(self._lock)):
+                self._descriptor = descriptor
+                return None
+            return parse_owner(os.pread(descriptor, 512, 0))
+        except FileNotFoundError:
+            return {}
+        finally:
+            if self._descriptor is None:
+                os.close(descriptor)
+
+    @property
+    def held(self) -> bool:
+        return self._descriptor is not None
+
+    def empty(self) -> None:
+        for name in os.listdir(self.path):
+            if name != LOCK:
+                durable.remove(os.path.join(self.path, name))
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            # Where there are no locks, the name alone would keep the folder held.
+            with suppress(OSError):
+                os.ftruncate(self._descriptor, 0)
+        self._close()
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+    def __del__(self) -> None:
+        # Ctrl-C at the wrong moment must not leave a notebook's kernel holding the lock.
+        self._close()
+
+    def remove(self) -> None:
+        """Delete the folder and release it. What resists is left for a later sweep."""
+        try:
+            with suppress(OSError):
+                if self.held:
+                    self.empty()
+                    os.unlink(self._lock)
+                    self._close()
+                    os.rmdir(self.path)
+        finally:
+            self.release()
+
+
+def _locks(descriptor: int, tidying: bool) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    except OSError as error:
+        if error.errno not in (*durable.UNSUPPORTED, errno.ENOLCK):
+            raise
+        # Without locks, the recorded name is all there is. Another machine's work is never swept.
+        alive = is_alive(parse_owner(os.pread(descriptor, 512, 0)))
+        return alive is False or (alive is None and not tidying)
+    return True
+
+
+def _release_in_child() -> None:
+    # A forked child would keep the locks of a dead parent, and delete a living one's folders at exit.
+    for folder in list(_held):
+        folder._close()
+
+
+os.register_at_fork(after_in_child=_release_in_child)

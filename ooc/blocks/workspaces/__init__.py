@@ -1,0 +1,1 @@
+"""Where a running job keeps its spills and checkpoints."""

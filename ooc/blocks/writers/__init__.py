@@ -1,1 +1,0 @@
-"""The sinks: what turns blocks of values into the files or objects of an array."""

@@ -1,0 +1,120 @@
+"""Run any equation of small values whole, in JAX: lazily where it can be exported, else at once."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import mlir
+
+from ooc import graph
+from ooc.bridge.equations import Equation, bytes_of, is_key, nested, node_type, values_of
+from ooc.graph import Node
+from ooc.jobs import compute as jobs
+from ooc.kernel import Map, Results, Tile
+from ooc.options import resolve
+
+
+@dataclass(frozen=True)
+class InJax(Map):
+    """An exported equation. All its labels are whole."""
+
+    primitive: str
+    fingerprint: str
+    # Which of the equation's results the node has.
+    outputs: tuple[int, ...]
+    working_bytes: int
+    exported: jax.export.Exported = field(compare=False, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.primitive
+
+    def seconds(self, tile: Tile) -> float:
+        return 1e-8 * self.working_bytes
+
+    def scratch(self, tile: Tile) -> int:
+        return self.working_bytes
+
+    def __call__(self, tile: Tile, *operands: jax.Array) -> Results:
+        given = iter(operands)
+        results = self.exported.call(
+            *(next(given) if x.size else jnp.zeros(x.shape, x.dtype) for x in self.exported.in_avals)
+        )
+        return tuple(results[i] for i in self.outputs)
+
+
+def as_key(data: Any, aval: Any) -> jax.Array:
+    """The key of the type `aval` that has this raw data."""
+    kinds = []
+    jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), aval.dtype))
+    return jax.random.wrap_key_data(data, impl=kinds[0])
+
+
+def _bind(equation: Equation, arrays: Sequence[Any]) -> list[jax.Array]:
+    """The equation's results, with raw data in place of keys on both sides."""
+    avals = [variable.aval for variable in equation.invars]
+    operands = [as_key(x, aval) if is_key(aval) else x for x, aval in zip(arrays, avals, strict=True)]
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    results = results if primitive.multiple_results else [results]
+    return [jax.random.key_data(x) if is_key(x) else x for x in results]
+
+
+def export(equation: Equation) -> InJax | None:
+    """A kernel for the equation, or None if it has effects or calls Python."""
+    if equation.effects:
+        return None
+    specs = [jax.ShapeDtypeStruct(*node_type(variable.aval)) for variable in equation.invars]
+    platforms = sorted({"cpu", jax.export.default_export_platform()})
+    try:
+        exported = jax.export.export(jax.jit(lambda *xs: _bind(equation, xs)), platforms=platforms)(*specs)
+    except (NotImplementedError, ValueError):
+        return None
+    with mlir.make_ir_context():
+        # Without the source locations, which depend on who called.
+        code = exported.mlir_module(serialized=False).operation.get_asm(enable_debug_info=False)
+    fingerprint = hashlib.sha256(code.encode()).hexdigest()
+    inner = [bytes_of(aval) for e in nested(equation) for aval in values_of(e)]
+    working = sum(map(bytes_of, values_of(equation))) + 2 * max(inner, default=0)
+    # The derivative is the one part that does not pickle.
+    return InJax(
+        equation.primitive.name, fingerprint, (), working, dataclasses.replace(exported, _get_vjp=None)
+    )
+
+
+def lazily(kernel: InJax, operands: Sequence[Node]) -> list[Node]:
+    # The results of one `Apply` share a shape, and it needs at least one operand.
+    operands = [x for x in operands if x.size] or [graph.constant(False)]
+    labels = [[(i, axis) for axis in range(x.ndim)] for i, x in enumerate(operands)]
+    avals, nodes = kernel.exported.out_avals, dict[int, Node]()
+    for shape in dict.fromkeys(aval.shape for aval in avals):
+        outputs = tuple(i for i, aval in enumerate(avals) if aval.shape == shape)
+        results = graph.apply_many(
+            dataclasses.replace(kernel, outputs=outputs),
+            operands,
+            labels,
+            range(len(shape)),
+            [avals[i].dtype for i in outputs],
+            sizes=dict(enumerate(shape)),
+        )
+        nodes.update(zip(outputs, results, strict=True))
+    return [nodes[i] for i in range(len(avals))]
+
+
+def computed(nodes: Sequence[Node]) -> list[np.ndarray]:
+    return jobs.compute(nodes, resolve({}))
+
+
+def at_once(equation: Equation, operands: Sequence[Node]) -> list[Node]:
+    """Compute the operands and run the equation now, so that its effects happen once and in order."""
+    results = _bind(equation, [jnp.asarray(x) for x in computed(operands)])
+    jax.effects_barrier()
+    return [graph.constant(np.array(x)) for x in results]

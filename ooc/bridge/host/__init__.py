@@ -1,0 +1,1 @@
+"""ooc inside compiled JAX code, through calls back to the host."""

@@ -1,0 +1,1 @@
+"""One rule for each JAX primitive that runs in tiles."""

@@ -1,0 +1,247 @@
+"""Rules for the primitives that read or write at computed positions, with JAX's handling of bad ones."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ooc import graph
+from ooc.blocks.boxes import Shape
+from ooc.bridge.equations import Equation, Rule, result_shape
+from ooc.bridge.rules.moves import padded
+from ooc.bridge.rules.pointwise import Primitive, add, choose, each
+from ooc.graph import Node
+from ooc.kernel import Fold, State, Tile
+from ooc.ops.core import cast, known_scalar
+from ooc.ops.elementwise import ufunc
+from ooc.ops.movement import shapes
+from ooc.ops.ordering.counting import scatter_add
+from ooc.ops.ordering.sorting import sorting_seconds
+from ooc.ops.reductions import functions as reductions
+from ooc.ops.reductions.folds import elements
+
+_Mode = lax.GatherScatterMode
+
+
+def _integer(value: int) -> Node:
+    return graph.constant(value, np.int64)
+
+
+def _clamped(positions: Node, last: int) -> Node:
+    return each(Primitive("clamp"), [_integer(0), cast(positions, np.int64), _integer(last)], np.int64)
+
+
+def _equal(x: Node, y: Node) -> Node:
+    return each(Primitive("eq"), [x, cast(y, x.dtype)], bool)
+
+
+def _all(conditions: Sequence[Node]) -> Node:
+    def both(x: Node, y: Node) -> Node:
+        return each(Primitive("and"), [x, y], bool)
+
+    return functools.reduce(both, conditions) if conditions else graph.constant(True)
+
+
+def _leading(x: Node, ndim: int) -> Node:
+    """`x` with axes of length 1 appended, to broadcast against `ndim` axes."""
+    return graph.reshape(x, x.shape + (1,) * (ndim - x.ndim))
+
+
+def _dynamic_slice(equation: Equation, x: Node, *starts: Node) -> Node:
+    for axis, (start, size) in enumerate(zip(starts, result_shape(equation), strict=True)):
+        if size != x.shape[axis]:
+            x = graph.gather(x, add(_clamped(start, x.shape[axis] - size), graph.iota((size,))), axis)
+    return x
+
+
+def _dynamic_update_slice(equation: Equation, x: Node, update: Node, *starts: Node) -> Node:
+    if not update.size:
+        return x
+    inside = []
+    for axis, (start, size, length) in enumerate(zip(starts, update.shape, x.shape, strict=True)):
+        if size != length:
+            offsets = ufunc(np.subtract, graph.iota((length,)), _clamped(start, length - size))
+            nearest = _clamped(offsets, size - 1)
+            update = graph.gather(update, nearest, axis) if size > 1 else update
+            inside.append(graph.view(_equal(offsets, nearest), [axis], x.shape))
+    return choose(_all(inside), update, x) if inside else update
+
+
+class _Windows:
+    """The windows of an array that a gather reads, or a scatter writes.
+
+    The array is seen as a table: its `picked` axes, where windows start at different places, count
+    the rows, and the `rest` make up a row. The windows are laid out as the batch axes of the indices,
+    then their extent along each picked axis, then along the rest.
+    """
+
+    def __init__(self, shape: Shape, indices: Node, numbers: Sequence[Sequence[int]], windows: Shape) -> None:
+        # The dimension numbers of gather and scatter have the same five fields, under other names.
+        window_axes, collapsed, indexed, lanes, lane_axes = ([int(n) for n in field] for field in numbers)
+        spanned = [axis for axis in range(len(shape)) if axis not in (*collapsed, *lanes)]
+        place = dict(zip(spanned, window_axes, strict=True))
+        self.shape, self.batch = shape, indices.shape[:-1]
+        self.sizes = [windows[place[axis]] if axis in place else 1 for axis in range(len(shape))]
+        # For each axis that is shared with the indices, as under vmap, their axis. In their order.
+        self.lanes = dict(sorted(zip(lanes, lane_axes, strict=True), key=lambda pair: pair[1]))
+        given = dict(zip(indexed, shapes.unstack(cast(indices, np.int64), axis=-1), strict=True))
+        starts = {axis: _clamped(start, shape[axis] - self.sizes[axis]) for axis, start in given.items()}
+        self.in_bounds = _all([_equal(starts[axis], given[axis]) for axis in indexed])
+        self.starts = {axis: starts[axis] for axis in sorted(indexed) if self.sizes[axis] != shape[axis]}
+        self.picked = [*self.lanes, *self.starts]
+        self.rest = [axis for axis in range(len(shape)) if axis not in self.picked]
+        self.order = [*self.picked, *self.rest]
+        self.row = tuple(self.sizes[axis] for axis in self.rest)
+        self.rows = math.prod(shape[axis] for axis in self.picked)
+        self.table = (*(shape[axis] for axis in self.picked), *self.row)
+        self.layout = (*self.batch, *(self.sizes[axis] for axis in self.order))
+        # Where each axis of the layout stands in the gather's result, or the scatter's updates.
+        batch_axes = [axis for axis in range(len(windows)) if axis not in window_axes]
+        self.places = [*batch_axes, *map(place.get, self.order)]
+        self.lane_shape = self.table[: len(lanes)]
+        # As in picking each example's label. Comparing with an iota fuses, where reading by position spills.
+        self.one_per_lane = bool(lanes) and math.prod(self.layout) == math.prod(self.lane_shape + self.row)
+
+    def as_table(self, x: Node) -> Node:
+        ranges = [range(n if axis in self.picked else self.sizes[axis]) for axis, n in enumerate(x.shape)]
+        return graph.transpose(graph.sliced(x, ranges), self.order)
+
+    def from_table(self, table: Node, fill: Node) -> Node:
+        x = graph.view(graph.broadcast(table, self.table), self.order, self._covered())
+        return padded(x, fill, [(0, n - covered, 0) for n, covered in zip(self.shape, x.shape, strict=True)])
+
+    def _covered(self) -> list[int]:
+        return [self.table[self.order.index(axis)] for axis in range(len(self.shape))]
+
+    def per_lane(self, x: Node) -> Node:
+        """A value for each window, arranged to broadcast against the table."""
+        return _leading(graph.reshape(graph.broadcast(x, self.batch), self.lane_shape), len(self.table))
+
+    def hits(self) -> Node:
+        """Where in the table each lane's one window lies."""
+        starts = enumerate(self.starts.values(), len(self.lanes))
+        return _all([_equal(self.per_lane(start), graph.iota(self.table, i)) for i, start in starts])
+
+    def positions(self, drop: bool) -> Node:
+        """The row of the table for each row of each window; with `drop`, -1 if it is out of bounds."""
+        shape = self.layout[: len(self.batch) + len(self.picked)]
+        flat = _integer(0)
+        for i, axis in enumerate(self.picked):
+            if axis in self.lanes:
+                position = graph.iota(shape, self.lanes[axis])
+            else:
+                position = _leading(self.starts[axis], len(shape))
+                if self.sizes[axis] > 1:
+                    position = add(position, graph.iota(shape, len(self.batch) + i))
+            flat = add(ufunc(np.multiply, flat, self.shape[axis]), position) if i else position
+        flat = choose(_leading(self.in_bounds, len(shape)), flat, _integer(-1)) if drop else flat
+        return graph.broadcast(flat, shape)
+
+    def laid_out(self, updates: Node) -> Node:
+        return graph.view(updates, map(self.places.index, range(updates.ndim)), self.layout)
+
+
+def _gather(equation: Equation, x: Node, indices: Node) -> Node | None:
+    mode, shape = equation.params["mode"], result_shape(equation)
+    if mode not in (_Mode.CLIP, _Mode.PROMISE_IN_BOUNDS, _Mode.FILL_OR_DROP):
+        return None
+    windows = _Windows(x.shape, indices, equation.params["dimension_numbers"], shape)
+    table = windows.as_table(x)
+    if windows.one_per_lane:
+        alone = choose(windows.hits(), table, graph.constant(0, x.dtype))
+        found = reductions.sum(alone, tuple(range(len(windows.lanes), len(windows.picked))), x.dtype)
+    else:
+        table = graph.reshape(table, (windows.rows, *windows.row))
+        found = graph.gather(table, shapes.ravel(windows.positions(drop=False)), 0)
+    found = graph.reshape(found, windows.layout)
+    if mode == _Mode.FILL_OR_DROP:
+        fill = graph.constant(equation.params["fill_value"], x.dtype)
+        found = choose(_leading(windows.in_bounds, found.ndim), found, fill)
+    return graph.view(found, windows.places, shape)
+
+
+def _scatter_add(equation: Equation, x: Node, indices: Node, updates: Node) -> Node:
+    if not updates.size:
+        return x
+    windows = _Windows(x.shape, indices, equation.params["dimension_numbers"], updates.shape)
+    updates, zero = windows.laid_out(updates), graph.constant(0, x.dtype)
+    drop = equation.params["mode"] != _Mode.CLIP
+    if windows.one_per_lane:
+        hits = _all([windows.hits(), windows.per_lane(windows.in_bounds)]) if drop else windows.hits()
+        spread = (*windows.lane_shape, *[1] * len(windows.starts), *windows.row)
+        table = choose(hits, graph.reshape(updates, spread), zero)
+    else:
+        table = graph.reshape(scatter_add(windows.rows, windows.positions(drop), updates), windows.table)
+    added = windows.from_table(table, zero)
+    return added if known_scalar(x) == 0 else add(x, added)
+
+
+def _scatter_sub(equation: Equation, x: Node, indices: Node, updates: Node) -> Node:
+    return _scatter_add(equation, x, indices, each(Primitive("neg"), [updates], updates.dtype))
+
+
+@dataclass(frozen=True)
+class LastWriter(Fold):
+    """For each row, the last update that names it, or -1. Operands: positions, their iota, the rows' iota."""
+
+    @property
+    def name(self) -> str:
+        return "scatter"
+
+    def seconds(self, tile: Tile) -> float:
+        return sorting_seconds(elements(tile) + tile.shape[0], elements(tile))
+
+    def scratch(self, tile: Tile) -> int:
+        return 32 * (elements(tile) + tile.shape[0])
+
+    def init(self, tile: Tile) -> State:
+        return jnp.full(tile.shape, -1, np.int64)
+
+    def step(self, tile: Tile, state: State, *operands: jax.Array) -> State:
+        positions, numbers, rows = operands
+        positions, numbers = lax.sort((tile.mask(positions, -1), numbers), num_keys=2)
+        last = jnp.maximum(jnp.searchsorted(positions, rows, "right") - 1, 0)
+        return self.combine(state, jnp.where(positions[last] == rows, numbers[last], -1))
+
+    def combine(self, first: State, second: State) -> State:
+        return jnp.maximum(first, second)
+
+    def finish(self, tile: Tile, state: State) -> jax.Array:
+        return state
+
+
+def _scatter(equation: Equation, x: Node, indices: Node, updates: Node) -> Node | None:
+    if equation.params["update_jaxpr"] is not None:
+        return None
+    if not updates.size:
+        return x
+    windows = _Windows(x.shape, indices, equation.params["dimension_numbers"], updates.shape)
+    positions = shapes.ravel(windows.positions(drop=equation.params["mode"] != _Mode.CLIP))
+    operands = [positions, graph.iota(positions.shape), graph.iota((windows.rows,))]
+    writer = graph.apply(LastWriter(), operands, ["u", "u", "r"], "r", np.int64)
+    nearest = _clamped(writer, positions.size - 1)
+    rows = graph.reshape(windows.laid_out(updates), (positions.size, *windows.row))
+    table = graph.reshape(graph.gather(rows, nearest, 0), windows.table)
+    written = graph.reshape(_equal(writer, nearest), windows.table[: len(windows.picked)])
+    return choose(
+        windows.from_table(_leading(written, table.ndim), graph.constant(False)),
+        windows.from_table(table, graph.constant(0, x.dtype)),
+        x,
+    )
+
+
+RULES: dict[str, Rule] = {
+    "dynamic_slice": _dynamic_slice,
+    "dynamic_update_slice": _dynamic_update_slice,
+    "gather": _gather,
+    "scatter": _scatter,
+    "scatter-add": _scatter_add,
+    "scatter-sub": _scatter_sub,
+}

@@ -1,0 +1,226 @@
+"""Functions whose result has a shape that depends on the data.
+
+They run jobs at once, under the options that `ooc.config` and the environment set. What they return is
+in memory if it is small and in `scratch` otherwise.
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ooc import graph
+from ooc.blocks.dtypes import is_inexact
+from ooc.eager.unique import distinct
+from ooc.errors import MemoryBudgetError
+from ooc.graph import Node
+from ooc.jobs import compute as jobs
+from ooc.jobs.pieces import GrowingVector, pieces
+from ooc.ops import elementwise
+from ooc.ops.core import Operand, as_node, cast
+from ooc.ops.elementwise import ufunc
+from ooc.ops.movement import shapes
+from ooc.ops.ordering import counting, sorting
+from ooc.ops.reductions import functions as reductions
+from ooc.ops.reductions import scans
+from ooc.options import resolve
+
+_LONGEST_CHUNK = 2**20
+
+
+class UniqueAllResult(NamedTuple):
+    values: Any
+    indices: Any
+    inverse_indices: Any
+    counts: Any
+
+
+class UniqueCountsResult(NamedTuple):
+    values: Any
+    counts: Any
+
+
+class UniqueInverseResult(NamedTuple):
+    values: Any
+    inverse_indices: Any
+
+
+def flatnonzero(a: Operand) -> Node:
+    """The flat positions of the elements that are not zero. Computed at once."""
+    x, options = as_node(a), resolve({})
+    # An element takes one byte in the mask and up to eight as a position.
+    length = max(options.budget // 48, 1)
+    positions = GrowingVector(np.dtype(np.int64), x.size, min(max(length // 2, 16), _LONGEST_CHUNK), options)
+    for start, piece in pieces(cast(x, bool), length, options):
+        found = np.flatnonzero(piece)
+        found += start
+        positions.append(found)
+        del found
+    return positions.node()
+
+
+def nonzero(a: Operand) -> tuple[Node, ...]:
+    """For each axis, the indices of the elements that are not zero, in C order. Computed at once."""
+    x = as_node(a)
+    if not x.ndim:
+        raise ValueError("Calling nonzero on 0d arrays is not allowed. Use atleast_1d(x).nonzero() instead.")
+    rest, indices = flatnonzero(x), []
+    for size in x.shape[:0:-1]:
+        indices.append(ufunc(np.remainder, rest, size))
+        rest = ufunc(np.floor_divide, rest, size)
+    return rest, *reversed(indices)
+
+
+def argwhere(a: Operand) -> Node:
+    """One row of indices for each element that is not zero. Computed at once."""
+    x = as_node(a)
+    if not x.ndim:
+        return graph.empty((flatnonzero(x).size, 0), np.dtype(np.int64))
+    return shapes.stack(nonzero(x), axis=1)
+
+
+def compress(x: Node, mask: Node) -> Node:
+    """`x[mask]` for a mask over the leading axes. The mask is computed at once, and `x` stays lazy."""
+    if mask.shape != x.shape[: mask.ndim]:
+        raise IndexError(
+            f"boolean index of shape {mask.shape} did not match indexed array of shape {x.shape}"
+        )
+    return graph.gather(graph.reshape(x, (mask.size, *x.shape[mask.ndim :])), flatnonzero(mask), 0)
+
+
+def _in_memory(x: Node, purpose: str) -> np.ndarray:
+    """The values of `x`, with room left for NumPy to sort copies of them."""
+    options = resolve({})
+    needed = 4 * x.nbytes + 32 * x.size
+    if needed > options.budget:
+        raise MemoryBudgetError(
+            f"{purpose} needs the whole array of shape {x.shape} in memory, which takes memory={needed} or "
+            f"more, not {options.budget}."
+        )
+    return jobs.compute([x], options)[0]
+
+
+def _unique(x: Node, with_details: bool, equal_nan: bool) -> UniqueAllResult:
+    values, *details = distinct(x, with_details, resolve({}))
+    inverse, flat = sorting.searchsorted(values, x), graph.reshape(x, [x.size])
+    if is_inexact(x.dtype) and (nans := flatnonzero(missing := ufunc(np.isnan, x))).size:
+        if equal_nan:
+            counts, nans, rank = graph.constant([nans.size], np.int64), graph.sliced(nans, [range(1)]), 1
+        else:
+            counts = graph.broadcast(graph.constant(1, np.int64), nans.shape)
+            rank = graph.reshape(scans.cumsum(missing), x.shape)  # type: ignore[assignment]
+        inverse = elementwise.where(missing, ufunc(np.add, rank, values.size - 1), inverse)
+        values = shapes.concat([values, graph.gather(flat, nans, 0)])
+        details = [shapes.concat(pair) for pair in zip(details, (nans, counts), strict=False)]
+    indices, counts = details or (values, values)
+    return UniqueAllResult(values, indices, inverse, counts)
+
+
+def unique(
+    ar: Operand,
+    return_index: bool = False,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    axis: int | None = None,
+    *,
+    equal_nan: bool = True,
+    sorted: bool = True,
+) -> Any:
+    """The sorted distinct values, computed at once. With `axis`, the array has to fit in memory."""
+    x, wanted = as_node(ar), (True, return_index, return_inverse, return_counts)
+    if axis is None or (x.ndim == 1 and axis in (0, -1)):
+        parts: Any = _unique(x, return_index or return_counts, equal_nan)
+    else:
+        parts = map(graph.constant, np.unique(_in_memory(x, "unique with axis="), True, True, True, axis))
+    chosen = tuple(part for part, flag in zip(parts, wanted, strict=True) if flag)
+    return chosen if len(chosen) > 1 else chosen[0]
+
+
+def unique_all(x: Operand, /) -> UniqueAllResult:
+    """The distinct values with first indices, inverse and counts. Each NaN is distinct."""
+    return UniqueAllResult(*unique(x, True, True, True, equal_nan=False))
+
+
+def unique_counts(x: Operand, /) -> UniqueCountsResult:
+    """The distinct values and how often each occurs. Each NaN is distinct."""
+    return UniqueCountsResult(*unique(x, return_counts=True, equal_nan=False))
+
+
+def unique_inverse(x: Operand, /) -> UniqueInverseResult:
+    """The distinct values, and the index among them of each element. Each NaN is distinct."""
+    return UniqueInverseResult(*unique(x, return_inverse=True, equal_nan=False))
+
+
+def unique_values(x: Operand, /) -> Node:
+    """The sorted distinct values. Each NaN is distinct."""
+    return unique(x, equal_nan=False)
+
+
+def _bounds(x: Node) -> np.ndarray:
+    """The least and greatest value, or nothing if there are none."""
+    if not x.size:
+        return np.empty(0, x.dtype)
+    return np.array(jobs.compute([reductions.min(x), reductions.max(x)], resolve({})))
+
+
+def _known(value: Any) -> Any:
+    """An argument with any lazy arrays in it computed."""
+    if isinstance(value, list | tuple):
+        return [_known(item) for item in value]
+    return jobs.compute([value], resolve({}))[0][()] if isinstance(value, Node) else value
+
+
+def _binnable(a: Operand) -> Node:
+    x = as_node(a)
+    if x.dtype.kind == "c":
+        raise TypeError(f"A histogram cannot order {x.dtype} values. Pass abs(x) or x.real.")
+    return cast(x, {"b": np.uint8, "V": np.float32}.get(x.dtype.kind, x.dtype))
+
+
+def _edges(x: Node, bins: Any, range: Any, weights: Operand) -> np.ndarray:
+    if weights is not None and (shape := as_node(weights).shape) != x.shape:
+        raise ValueError(f"weights should have the same shape as a, {x.shape}, not {shape}.")
+    sample = np.empty(0, x.dtype)
+    # Before any pass over the data, NumPy checks the arguments.
+    edges = np.histogram_bin_edges(sample, bins, range, None if weights is None else sample)
+    if isinstance(bins, str):
+        return np.histogram_bin_edges(_in_memory(x, f"bins={bins!r}, unlike a number of bins,"), bins, range)
+    return np.histogram_bin_edges(_bounds(x), bins) if range is None and not np.ndim(bins) else edges
+
+
+def histogram_bin_edges(a: Operand, bins: Any = 10, range: Any = None, weights: Operand = None) -> Node:
+    """The edges that `histogram` would use."""
+    return graph.constant(_edges(_binnable(a), _known(bins), _known(range), weights))
+
+
+def histogram(
+    a: Operand, bins: Any = 10, range: Any = None, density: bool | None = None, weights: Operand = None
+) -> tuple[Node, Node]:
+    """Lazy counts, and the bins' edges. Without `range` or edges, the extremes are computed at once."""
+    x, bins = _binnable(a), _known(bins)
+    edges = _edges(x, bins, _known(range), weights)
+    weights = None if weights is None else as_node(weights)
+    return counting.counts_in_bins(x, edges, not np.ndim(bins), weights, density), graph.constant(edges)
+
+
+def bincount(x: Operand, /, weights: Operand = None, minlength: int = 0) -> Node:
+    """Lazy counts of each non-negative integer. The greatest, which sets the length, is computed at once."""
+    x = as_node(x)
+    if x.ndim != 1:
+        raise ValueError(f"bincount takes a vector, not shape {x.shape}. Pass x.ravel().")
+    if x.dtype.kind not in "iub":
+        raise TypeError(f"bincount takes integers, not {x.dtype}. Cast them with astype.")
+    if operator.index(minlength) < 0:
+        raise ValueError("'minlength' must not be negative")
+    updates = graph.constant(1, np.int64)
+    if weights is not None:
+        weights = as_node(weights)
+        if weights.shape != x.shape:
+            raise ValueError(f"The weights have shape {weights.shape}, and x has shape {x.shape}.")
+        updates = elementwise.astype(weights, np.float64, casting="safe")
+    bounds = [int(bound) for bound in _bounds(x)]
+    if bounds and bounds[0] < 0:
+        raise ValueError(f"bincount takes no negative elements, and x holds {bounds[0]}.")
+    return counting.scatter_add(max([int(minlength), *(bound + 1 for bound in bounds)]), x, updates)

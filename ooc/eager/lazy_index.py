@@ -1,0 +1,55 @@
+"""Read and assign by subscript, running a job first where a lazy index decides the shape."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ooc import graph
+from ooc.eager import data_dependent
+from ooc.graph import Node
+from ooc.jobs import compute as jobs
+from ooc.ops.core import Operand
+from ooc.ops.elementwise import ufunc, where
+from ooc.ops.movement import assignment, indexing, shapes
+from ooc.ops.movement.subscripts import Pick, parse
+from ooc.ops.reductions import functions as reductions
+from ooc.ops.reductions import scans
+from ooc.options import resolve
+
+
+def at_hand(x: Any) -> Any:
+    """`x`, computed if it is lazy."""
+    return jobs.compute([x], resolve({}))[0] if isinstance(x, Node) else x
+
+
+def _locate(mask: Node) -> Node:
+    return data_dependent.nonzero(shapes.ravel(mask))[0]
+
+
+def get(x: Node, subscript: Any) -> Node:
+    key = parse(x.shape, subscript)
+    if isinstance(subscript, Node) and subscript.dtype == bool and subscript.shape == x.shape != ():
+        # The selected elements take no more room than their positions would.
+        return data_dependent.compress(x, subscript)
+    return indexing.select(x, key.located(_locate))
+
+
+def put(x: Node, subscript: Any, given: Operand) -> Node:
+    key, value = parse(x.shape, subscript), assignment.as_value(given, x.dtype)
+    if len(key.picks) == 1 and (pick := key.picks[0]).is_mask:
+        if assignment.fits(value, key.result_shape((1,))):
+            mask = assignment.as_value(pick.indices, np.dtype(bool))
+            return assignment.assign_selections(
+                x, key, value, (1,), [assignment.Selection(pick.axes, [], mask, None)]
+            )
+        if isinstance(pick.indices, Node):
+            flat = shapes.ravel(pick.indices)
+            slots = where(flat, ufunc(np.subtract, scans.cumsum(flat), 1), graph.constant(0))
+            count = int(at_hand(reductions.count_nonzero(flat)))
+            selection = assignment.Selection(pick.axes, [0], pick.indices, slots)
+            return assignment.assign_selections(x, key, value, (count,), [selection])
+    picks = tuple(Pick(pick.axes, at_hand(pick.indices)) for pick in key.located(_locate).picks)
+    return assignment.assign(x, replace(key, picks=picks), value)

@@ -1,0 +1,1 @@
+"""Read genotypes, phenotypes and weights, and write PLINK's output files."""

@@ -1,0 +1,176 @@
+"""Split a text table into a header and rows, however it was saved."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import lzma
+import re
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import IO, Any
+
+MISSING = frozenset(("", ".", "-", "--", "?", "na", "n/a", "n.a.", "#n/a", "#na", "nan", "-nan", "<na>")) | {
+    "null",
+    "none",
+    "missing",
+    "\\n",
+}
+# None stands for any run of blanks.
+_DELIMITERS = ("\t", ";", ",", "|", None)
+_BLANK = ' \t\n\x1a\xa0,;|"\ufeff'
+_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_HEAD_LINES = 2000
+_WORD = re.compile(r'"([^"]*)"(?!\S)|(\S+)')
+_NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
+
+Line = tuple[int, str]
+
+
+def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeDecodeError)
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("ooc-windows", _as_windows_text)
+
+
+def decoded(stream: Any) -> IO[str]:
+    """The text of a buffered stream in UTF-8, UTF-16 or Windows' code page, with any line ends."""
+    start = stream.peek(2)[:2]
+    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return io.TextIOWrapper(stream, "utf-16", "replace")
+    if len(start) == 2 and 0 in start:
+        return io.TextIOWrapper(stream, "utf-16-le" if start[0] else "utf-16-be", "replace")
+    return io.TextIOWrapper(stream, "utf-8-sig", "ooc-windows")
+
+
+@contextmanager
+def numbered_lines(path: str) -> Iterator[Iterator[Line]]:
+    """The lines that are not blank, with their numbers."""
+    with open(path, "rb") as file:
+        start = file.peek(8)
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x28\xb5\x2f\xfd")):
+            raise ValueError(f"{path!r} is a workbook or an archive. Save it as text, plain or gzipped.")
+        unpack = next((f for magic, f in _COMPRESSED.items() if start.startswith(magic)), None)
+        try:
+            with decoded(unpack(file) if unpack else file) as text:
+                yield ((number, line) for number, line in enumerate(text, 1) if line.lstrip(_BLANK))
+        except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
+            raise ValueError(f"{path!r} is truncated or damaged: {error}") from None
+
+
+def split(line: str, delimiter: str | None) -> list[str]:
+    if '"' not in line:
+        return [field.strip() for field in line.split(delimiter)]
+    if delimiter is None:
+        return [quoted or bare for quoted, bare in _WORD.findall(line)]
+    return [field.strip() for field in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+
+
+def is_comment(line: str) -> bool:
+    return line.lstrip(' \t"').startswith(("#", "//"))
+
+
+def canonical(name: object) -> str:
+    """A column's name without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", str(name)).lower()
+
+
+@dataclass(frozen=True)
+class TableHeader:
+    names: list[str]
+    delimiter: str | None
+    # The number of the last line that is not data.
+    line: int
+
+    def fields(self, line: str) -> list[str]:
+        """The row's fields, as many as there are names unless the line is malformed."""
+        fields, width = split(line, self.delimiter), len(self.names)
+        if len(fields) == width:
+            return fields
+        needed = max(i for i, name in enumerate(self.names) if name) + 1
+        if len(fields) >= needed and not any(fields[needed:]):
+            return fields[:needed] + [""] * (width - needed)
+        if self.delimiter == "\t" and len(words := split(line, None)) == width and " " in line.strip():
+            return words
+        return fields
+
+
+def _names(line: str, delimiter: str | None) -> list[str]:
+    names = split(line.lstrip("\ufeff#"), delimiter)
+    return [name.lstrip("#").strip() for name in names]
+
+
+def _is_value(field: str) -> bool:
+    return bool(_NUMBER.fullmatch(field)) or field.lower() in MISSING
+
+
+def find_header(
+    path: str, lines: Iterator[Line], has_keys: Callable[[set[str]], bool], keys: Sequence[str], stem: str
+) -> tuple[TableHeader, list[str], Iterator[Line]]:
+    """The header, the lines above it, and the rows.
+
+    The header is the line whose canonical names satisfy `has_keys`. Without one, the first columns are
+    `keys`, as in PLINK, and the others are named by a line above the data or else numbered after `stem`.
+    """
+    head = list(itertools.islice(lines, _HEAD_LINES))
+    header = _named_header(head, has_keys) or _positional_header(head, keys, stem)
+    if header is None:
+        found = f"line {head[0][0]} is {head[0][1].strip()[:80]!r}" if head else "the file is empty"
+        raise ValueError(
+            f"{path!r} has no header with the columns {' and '.join(keys)}: {found}. Add one, with the "
+            "columns separated by tabs, spaces, commas or semicolons."
+        )
+    above = [line for number, line in head if number < header.line]
+    # Files that were joined repeat their header.
+    repeat = next((line.strip() for number, line in head if number == header.line), None)
+    rows = (
+        (number, line)
+        for number, line in itertools.chain(head, lines)
+        if number > header.line and not is_comment(line) and line.strip().lstrip("\ufeff") != repeat
+    )
+    return header, above, rows
+
+
+def _named_header(head: list[Line], has_keys: Callable[[set[str]], bool]) -> TableHeader | None:
+    best, best_rank = None, (False, False)
+    for i, (number, line) in enumerate(head):
+        for delimiter in _DELIMITERS:
+            names = _names(line, delimiter)
+            if len(names) < 2 or not has_keys(set(map(canonical, names))):
+                continue
+            header = TableHeader(names, delimiter, number)
+            row = header.fields(next((text for _, text in head[i + 1 :] if not is_comment(text)), line))
+            # A title or a comment may mention the same words, but data do not follow it.
+            rank = len(row) == len(names), not has_keys(set(map(canonical, row)))
+            if best is None or rank > best_rank or (rank == best_rank and number > best.line):
+                best, best_rank = header, rank
+        if best and all(best_rank) and not is_comment(line):
+            break
+        if not is_comment(line) and i > 50:
+            break
+    return best
+
+
+def _positional_header(head: list[Line], keys: Sequence[str], stem: str) -> TableHeader | None:
+    for i, (number, line) in enumerate(head):
+        for delimiter in () if is_comment(line) else _DELIMITERS:
+            fields = split(line.rstrip().rstrip(delimiter), delimiter)
+            values = fields[len(keys) :]
+            if not any(values) or not all(map(_is_value, values)):
+                continue
+            above = _names(head[i - 1][1], delimiter) if i else []
+            if len(above) == len(fields) and not any(map(_is_value, above[len(keys) :])):
+                return TableHeader([*keys, *above[len(keys) :]], delimiter, head[i - 1][0])
+            # Earlier lines of the same width are rows with a fault, which reading will report.
+            start = next(n for n, x in head if not is_comment(x) and len(split(x, delimiter)) >= len(fields))
+            names = [*keys, *(f"{stem}{j + 1}" for j in range(len(values)))]
+            return TableHeader(names, delimiter, min(start, number) - 1)
+    return None

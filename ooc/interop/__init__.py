@@ -1,0 +1,1 @@
+"""How a lazy array appears to Dask, xarray and notebooks."""

@@ -1,0 +1,138 @@
+"""The jobs that leave nothing on disk for the user: `compute`, `persist` and `explain`, on nodes."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Sequence
+from contextlib import closing
+
+import numpy as np
+
+from ooc import graph
+from ooc.blocks.memory import MemoryReader, MemorySink
+from ooc.blocks.reader import Reader
+from ooc.blocks.sink import Sink
+from ooc.blocks.workspaces.scratch import Scratch
+from ooc.errors import MemoryBudgetError
+from ooc.graph import Apply, Node, Source
+from ooc.options import Options
+from ooc.scheduler.execute import execute
+from ooc.scheduler.executors.choice import machine_for
+from ooc.scheduler.plan import Output, Plan
+from ooc.scheduler.planning.planner import make_plan
+from ooc.scheduler.reading.costs import profile, read_cost
+from ooc.scheduler.reading.fetch import fetched
+from ooc.scheduler.runtime.devices import find_devices
+from ooc.scheduler.runtime.out_of_memory import replanning
+
+# Persisted values stay in memory while all of them together fit this share of the budget.
+_PERSISTED_SHARE = 4
+# On a cluster, each job that uses them sends them to every worker.
+_MOST_PERSISTED_TO_SEND = 4 * 2**20
+_DIRECT_BYTES, _DIRECT_NODES = 2**20, 16
+
+# The bytes of memory that each persisted array holds.
+_persisted: weakref.WeakKeyDictionary[Reader, int] = weakref.WeakKeyDictionary()
+
+
+def explain(nodes: Sequence[Node], options: Options) -> Plan:
+    return make_plan(nodes, [Output("chunks")] * len(nodes), machine_for(options), resumable=True)
+
+
+def compute(nodes: Sequence[Node], options: Options) -> list[np.ndarray]:
+    if not nodes:
+        return []
+    if len(nodes) == 1 and _needs_no_kernel(nodes[0], options):
+        find_devices(options.device)
+        return [_read(nodes[0])]
+    return replanning(functools.partial(_compute, nodes), options)
+
+
+def _compute(nodes: Sequence[Node], options: Options) -> list[np.ndarray]:
+    plan = make_plan(nodes, [Output("memory")] * len(nodes), machine_for(options))
+    sinks = [MemorySink(node.shape, node.dtype) for node in nodes]
+    run(plan, sinks, options)
+    return [sink.array for sink in sinks]
+
+
+def run(plan: Plan, sinks: Sequence[Sink], options: Options) -> None:
+    """Execute a plan that does not resume, with its spills in `scratch`."""
+    with closing(Scratch(options.scratch, options.storage_options)) as scratch:
+        scratch.require(plan.spill_bytes, plan.spill_files)
+        execute(plan, sinks, scratch, options)
+
+
+def persist(nodes: Sequence[Node], options: Options) -> list[Node]:
+    return replanning(functools.partial(_persist, nodes), options)
+
+
+def _persist(nodes: Sequence[Node], options: Options) -> list[Node]:
+    wanted = [node for node in dict.fromkeys(nodes) if not _is_persisted(node)]
+    if not wanted:
+        return list(nodes)
+    room = options.budget // _PERSISTED_SHARE - sum(_persisted.values())
+    if options.executor is not None:
+        room = min(room, _MOST_PERSISTED_TO_SEND)
+    in_memory = set()
+    for node in sorted(wanted, key=lambda node: node.nbytes):
+        room -= node.nbytes
+        if room >= 0 or node.size <= 1:
+            in_memory.add(node)
+    try:
+        plan = make_plan(
+            wanted, [Output("memory" if x in in_memory else "chunks") for x in wanted], machine_for(options)
+        )
+    except MemoryBudgetError:
+        plan = make_plan(wanted, [Output("chunks")] * len(wanted), machine_for(options))
+    kept = Scratch(options.scratch, options.storage_options)
+    try:
+        on_disk = sum(
+            node.nbytes for node, chunk in zip(wanted, plan.chunks, strict=True) if chunk is not None
+        )
+        kept.require(plan.spill_bytes + on_disk, plan.spill_files)
+        sinks = [
+            MemorySink(node.shape, node.dtype)
+            if chunk is None
+            else kept.spill(str(i), node.shape, node.dtype, chunk)
+            for i, (node, chunk) in enumerate(zip(wanted, plan.chunks, strict=True))
+        ]
+        run(plan, sinks, options)
+    except BaseException:
+        kept.close()
+        raise
+    done = {}
+    for node, sink in zip(wanted, sinks, strict=True):
+        reader = sink.reader()
+        _persisted[reader] = node.nbytes if isinstance(reader, MemoryReader) else 0
+        done[node] = graph.source(reader)
+    return [done.get(node, node) for node in nodes]
+
+
+def _is_persisted(node: Node) -> bool:
+    return isinstance(node, Source) and node.reader in _persisted
+
+
+def _needs_no_kernel(node: Node, options: Options) -> bool:
+    """Whether `node` is a small selection of local sources, for which planning would be most of the time."""
+    if node.nbytes > _DIRECT_BYTES or options.executor is not None:
+        return False
+    stack, visits = [node], 0
+    while stack:
+        x, visits = stack.pop(), visits + 1
+        if isinstance(x, Apply) or visits > _DIRECT_NODES:
+            return False
+        stack.extend(x.operands)
+    source = profile(node)
+    cost = read_cost(source, node.shape)
+    return not source.remote and cost.seconds < 0.5 and node.nbytes + cost.workspace <= options.budget
+
+
+def _read(node: Node) -> np.ndarray:
+    sources = graph.readers([node])
+    for reader in sources:
+        reader.check()
+    values = fetched(node, [range(size) for size in node.shape])
+    for reader in sources:
+        reader.check()
+    return values

@@ -1,0 +1,102 @@
+"""Check the arguments of `store`, and turn them into targets and results."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ooc.blocks.dtypes import BFLOAT16
+from ooc.blocks.formats.zarr.compressors import codec_metadata
+from ooc.blocks.formats.zarr.encoding import checked_grid
+from ooc.blocks.io import space
+from ooc.blocks.io.remote import is_url
+from ooc.blocks.transactions.bucket_target import BucketTarget
+from ooc.blocks.transactions.overwrite_rules import Kind
+from ooc.blocks.transactions.targets import LocalTarget, Target
+from ooc.blocks.workspaces.scratch import checked_scratch
+from ooc.graph import Node
+from ooc.jobs.store_job import write
+from ooc.jobs.stored_result import StoredResult
+from ooc.options import Options, resolve
+
+# Readers know these for other formats, and a Zarr folder of that name would only mislead.
+_OTHER_FORMATS = (".npz", ".h5", ".hdf5", ".nc", ".zip", ".safetensors", ".bed", ".mat", ".h5ad")
+
+
+def store_one(
+    node: Node,
+    path: str | os.PathLike[str],
+    *,
+    chunks: Any = None,
+    shards: Any = None,
+    compressor: Any = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> Node:
+    """Write `node` as Zarr v3, or as `.npy` by suffix, and return it opened."""
+    resolved = resolve(options)
+    target = open_target(path, overwrite, resolved)
+    return write([target], [_result(node, target, chunks, shards, compressor)], resolved)[0]
+
+
+def store_many(arrays: Mapping[Any, Node], *, overwrite: bool = False, **options: Any) -> dict[Any, Node]:
+    """Write several arrays in shared passes. Each target is replaced whole, one after another."""
+    resolved = resolve(options)
+    targets = [open_target(path, overwrite, resolved) for path in arrays]
+    ordered = sorted(targets, key=lambda target: f"{target.location}/")
+    for first, second in itertools.pairwise(ordered):
+        if f"{second.location}/".startswith(f"{first.location}/"):
+            raise ValueError(
+                f"The targets {first.name!r} and {second.name!r} overlap. Give each its own path."
+            )
+    results = [_result(node, target) for node, target in zip(arrays.values(), targets, strict=True)]
+    return dict(zip(arrays, write(targets, results, resolved), strict=True)) if arrays else {}
+
+
+def open_target(path: Any, overwrite: bool, options: Options, *, group: bool = False) -> Target:
+    """The transaction for `path`, not yet entered. Raises if the path cannot be written."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(f"The target must be a path or a URL, not {type(path).__name__}.")
+    if overwrite not in (True, False):
+        raise TypeError(f"overwrite={overwrite!r} is not a switch. Pass True or False.")
+    name = os.fsdecode(path).removeprefix("file://")
+    if not name:
+        raise ValueError("The target's path is empty. Pass one such as 'result.zarr'.")
+    if (suffix := suffix_of(name)) in _OTHER_FORMATS:
+        raise ValueError(f"{name!r} ends in {suffix}, a format that ooc does not write. Use .zarr or .npy.")
+    kind: Kind = "group" if group else "npy" if suffix == ".npy" else "array"
+    if is_url(name):
+        return BucketTarget(name, kind, overwrite, options.storage_options, _local_scratch(options))
+    return LocalTarget(name, kind, overwrite)
+
+
+def _local_scratch(options: Options) -> str | None:
+    if options.scratch is not None:
+        return None if is_url(options.scratch) else checked_scratch(options.scratch, None)
+    try:
+        return space.default_scratch()
+    except OSError:
+        return None
+
+
+def suffix_of(path: Any) -> str:
+    return os.path.splitext(os.fsdecode(path).rstrip("/"))[1].lower()
+
+
+def _result(
+    node: Node, target: Target, chunks: Any = None, shards: Any = None, compressor: Any = None
+) -> StoredResult:
+    codec = codec_metadata(compressor, node.dtype)
+    if target.kind == "npy" and not (chunks is None and shards is None and codec is None):
+        raise ValueError(
+            f"{target.name!r} is a .npy file, which has no chunks, shards or compressor. "
+            "Leave them out, or store to a .zarr path."
+        )
+    if target.kind == "npy" and node.dtype == BFLOAT16:
+        raise TypeError(
+            f"{target.name!r} is a .npy file, which cannot hold bfloat16. "
+            "Store to a .zarr path, or convert with astype(np.float32)."
+        )
+    return StoredResult(
+        node, target, None, *checked_grid(node.shape, node.dtype, chunks, shards, bool(codec)), codec
+    )

@@ -1,0 +1,242 @@
+"""Run a job into stores: plan, resume where possible, write and commit."""
+
+import json
+import logging
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from ooc import graph
+from ooc.blocks.formats.zarr.encoding import Encoding
+from ooc.blocks.io import space
+from ooc.blocks.io.remote import is_url
+from ooc.blocks.opening import open_reader
+from ooc.blocks.sink import Sink
+from ooc.blocks.transactions.targets import LocalTarget, Target
+from ooc.blocks.workspaces import cleaning
+from ooc.blocks.workspaces.base import Checkpoint
+from ooc.blocks.workspaces.resumable import MALFORMED, Journal
+from ooc.blocks.workspaces.scratch import Scratch, checked_scratch
+from ooc.errors import CorruptDataError, MemoryBudgetError
+from ooc.graph import Node
+from ooc.jobs.identity import difference, identify
+from ooc.jobs.stored_result import StoredResult
+from ooc.options import Options
+from ooc.scheduler.execute import execute
+from ooc.scheduler.executors.choice import machine_for
+from ooc.scheduler.machine import Machine
+from ooc.scheduler.plan import Plan
+from ooc.scheduler.planning.planner import make_plan
+from ooc.scheduler.runtime.out_of_memory import replanning
+from ooc.units import format_bytes
+
+_log = logging.getLogger("ooc")
+_BRIEF_SECONDS = 0.05
+# A rerun would meet these again, so the work done before them is not worth keeping.
+_BAD_INPUT = (ValueError, TypeError, LookupError, ArithmeticError, NotImplementedError, CorruptDataError)
+
+
+def write(targets: Sequence[Target], results: Sequence[StoredResult], options: Options) -> list[Node]:
+    """Compute `results` into `targets`, commit those, and return each result opened."""
+    with ExitStack() as stack:
+        job = _StoreJob(targets, results, options)
+        # In one order, so that of two jobs with the same targets one goes ahead.
+        for target in sorted(targets, key=lambda target: target.location):
+            stack.enter_context(target)
+        replanning(
+            lambda tried: (job if tried is options else _StoreJob(targets, results, tried)).run(), options
+        )
+        # While the locks are held, no other writer can have replaced them.
+        return [
+            graph.source(
+                open_reader(r.target.location, key=r.member, storage_options=options.storage_options)
+            )
+            for r in results
+        ]
+
+
+class _StoreJob:
+    """Making one plans it, and so refuses a bad budget before anything on disk is touched."""
+
+    def __init__(self, targets: Sequence[Target], results: Sequence[StoredResult], options: Options) -> None:
+        self.targets, self.results, self.options = targets, results, options
+        self.nodes = [result.node for result in results]
+        local = (target for target in targets if isinstance(target, LocalTarget))
+        self.local = sorted(local, key=lambda target: target.location)
+        self.resumable = all(target.work for target in targets) and not is_url(options.scratch)
+        self.plan = self._plan(options)
+        self.scratch = (
+            None if options.scratch is None else checked_scratch(options.scratch, options.storage_options)
+        )
+        for target in targets:
+            if self.scratch and f"{self.scratch}/".startswith(f"{target.location}/"):
+                raise ValueError(
+                    f"scratch={options.scratch!r} lies in the target {target.name!r}, which is replaced as "
+                    "a whole. Pass a folder outside it."
+                )
+
+    def _plan(self, options: Options, machine: Machine | None = None) -> Plan:
+        outputs = [result.output() for result in self.results]
+        return make_plan(self.nodes, outputs, machine or machine_for(options), resumable=self.resumable)
+
+    def _encodings(self) -> list[Encoding]:
+        return [result.encoding(chunk) for result, chunk in zip(self.results, self.plan.chunks, strict=True)]
+
+    def _sinks(self) -> list[Sink]:
+        return [r.target.sink(e, r.member) for r, e in zip(self.results, self._encodings(), strict=True)]
+
+    def _spill_folder(self) -> str:
+        if self.scratch is not None:
+            return self.scratch
+        if self.local and not space.is_in_memory(self.local[0].parent):
+            return self.local[0].parent
+        return space.default_scratch()
+
+    def run(self) -> None:
+        with_work = sorted(
+            (target for target in self.targets if target.work), key=lambda target: target.location
+        )
+        journal = Journal(with_work, self._spill_folder) if with_work else None
+        keep = True
+        try:
+            self._fill(journal)
+            for target in self.targets:
+                target.finish()
+            for target in self.targets:
+                target.publish()
+                keep = False
+        except _BAD_INPUT:
+            keep = False
+            raise
+        finally:
+            keep = keep and journal is not None and journal.has_checkpoint
+            for target in with_work:
+                target.keep = keep
+            if journal is not None:
+                journal.close(keep)
+
+    def _fill(self, journal: Journal | None) -> None:
+        for folder in {
+            self.scratch,
+            *(target.work and os.path.dirname(target.work) for target in self.targets),
+        }:
+            if folder and not is_url(folder):
+                cleaning.sweep(folder)
+        resumed, identity = None, None
+        earlier = journal is not None and journal.has_checkpoint
+        if earlier or not _is_brief(self.plan):
+            identity = self._identity()
+        if journal is not None and earlier and identity is not None:
+            for reader in graph.readers(self.nodes):
+                reader.check()
+            resumed = self._resume(journal, identity)
+        if self.resumable and not isinstance(identity, dict):
+            self.resumable = False
+            self.plan = replace(self.plan, resumable=False) if identity is None else self._plan(self.options)
+        if resumed is None:
+            if journal is not None:
+                journal.close(keep=False)
+            for target in self.targets:
+                target.begin()
+        self._require_space(journal if resumed else None)
+        sinks, start = resumed or (self._sinks(), None)
+        if self.resumable and journal is not None:
+            journal.job = {
+                "identity": identity,
+                "budget": self.plan.budget,
+                "device memory": self.plan.machine.device_memory,
+                "workers": self.plan.machine.workers,
+                "signature": _signature(self.plan),
+            }
+            execute(self.plan, sinks, journal, self.options, start)
+            return
+        scratch = Scratch(
+            self._spill_folder() if self.plan.spill_bytes else self.scratch, self.options.storage_options
+        )
+        try:
+            execute(self.plan, sinks, scratch, self.options)
+        finally:
+            scratch.close()
+
+    def _identity(self) -> dict[str, Any] | str:
+        if not self.resumable:
+            return "it has no local scratch folder"
+        layouts = [(r.target.location, r.member, r.chunks, r.shards, r.compressor) for r in self.results]
+        return identify(self.nodes, layouts, self.options)
+
+    def _resume(
+        self, journal: Journal, identity: dict[str, Any] | str
+    ) -> tuple[list[Sink], Checkpoint] | None:
+        """The sinks and checkpoint of an earlier run, whose plan is adopted; or None, with a warning."""
+        fresh, names = self.plan, ", ".join(repr(target.name) for target in self.targets)
+        try:
+            earlier = journal.earlier_job()
+            reason = (
+                identity
+                if isinstance(identity, str)
+                else difference(earlier["identity"], identity, self.nodes)
+            )
+            reason = reason or self._adopt_plan(earlier)
+            if reason is None:
+                sinks, start = journal.resume(self._sinks)
+                self.options = replace(self.options, memory=self.plan.budget)
+                _log.info("Resuming %s at stage %d, after %d tasks.", names, start.stage + 1, start.tasks)
+                return sinks, start
+        except CorruptDataError as error:
+            reason = str(error)
+        except MALFORMED:
+            reason = "its checkpoint is damaged"
+        self.plan = fresh
+        _log.warning("Starting afresh on %s, and discarding an unfinished run, because %s.", names, reason)
+        return None
+
+    def _adopt_plan(self, earlier: Mapping[str, Any]) -> str | None:
+        """Plan as the earlier run did, or say why not."""
+        now, available = self.plan.machine, self.plan.budget
+        # Any number of a cluster's workers can run a plan that was made for another number.
+        workers = now.workers if now.local else earlier["workers"]
+        then = replace(now, memory=earlier["budget"], workers=workers)
+        if earlier["device memory"] and earlier["device memory"] < (now.device_memory or math.inf):
+            then = replace(then, device_memory=earlier["device memory"])
+        try:
+            if then != now:
+                self.plan = self._plan(self.options, then)
+        except MemoryBudgetError:
+            return "its task and tile sizes no longer fit"
+        if _signature(self.plan) != earlier["signature"]:
+            return "the job is now planned with other task and tile sizes"
+        if self.plan.peak_memory > available:
+            return (
+                f"its tasks need {format_bytes(self.plan.peak_memory)} of memory "
+                f"and the budget is now {format_bytes(available)}"
+            )
+        return None
+
+    def _require_space(self, resumed: Journal | None) -> None:
+        needs = []
+        for target in self.local:
+            encodings = [
+                e for r, e in zip(self.results, self._encodings(), strict=True) if r.target is target
+            ]
+            size, files = sum(e.stored_bytes for e in encodings), sum(e.files + 1 for e in encodings)
+            if any(encoding.compressor for encoding in encodings):
+                # There is no telling how well it will compress, only that each file takes some room.
+                size = files
+            need = space.Need(target.parent, repr(target.name), size, files)
+            needs.append(need.less([target.staged] if resumed else []))
+        if self.plan.spill_bytes and not is_url(self.scratch):
+            need = space.Need(self._spill_folder(), "spills", self.plan.spill_bytes, self.plan.spill_files)
+            needs.append(need.less(resumed.spill_folders() if resumed else []))
+        space.require_space(needs)
+
+
+def _is_brief(plan: Plan) -> bool:
+    """Whether fingerprints and checkpoints would cost more than doing the job again."""
+    return plan.seconds < _BRIEF_SECONDS and all(math.prod(stage.counts) == 1 for stage in plan.stages)
+
+
+def _signature(plan: Plan) -> str:
+    return graph.digest_of(json.dumps([plan.signature, plan.chunks], sort_keys=True, default=int)).hex()

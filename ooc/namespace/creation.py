@@ -1,0 +1,111 @@
+"""Functions that make arrays: from files, from other libraries' arrays, and from nothing."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ooc import graph
+from ooc.array import Array, lifted, unwrapped
+from ooc.blocks.adapters.wrap import wrap
+from ooc.blocks.dtypes import checked_dtype
+from ooc.blocks.opening import open_reader
+from ooc.jobs.store import store_many
+from ooc.ops import creation
+from ooc.ops.core import as_node, cast, check_device, holds_nodes
+from ooc.options import resolve
+
+
+def open(
+    path: str | os.PathLike[str],
+    *,
+    key: str | None = None,
+    shape: Any = None,
+    dtype: DTypeLike | None = None,
+    order: str | None = None,
+    offset: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Array:
+    """A stored array, to be read in place. Only its header is read now.
+
+    The format is recognised by content. `key` picks one array of a group or archive. `shape`, `dtype`,
+    `order` and `offset` describe a file without a header. `storage_options` go to the store behind a URL.
+    """
+    storage_options = resolve({"storage_options": storage_options}).storage_options
+    reader = open_reader(
+        path, key=key, shape=shape, dtype=dtype, order=order, offset=offset, storage_options=storage_options
+    )
+    return Array(graph.source(reader))
+
+
+def store(arrays: Mapping[Any, Any], /, *, overwrite: bool = False, **options: Any) -> dict[Any, Array]:
+    """Write `{path: array, ...}` in shared passes. Returns the same keys with the results, opened."""
+    if not isinstance(arrays, Mapping):
+        raise TypeError("ooc.store takes a dict from paths to arrays. For one array, call x.store(path).")
+    nodes = {path: asarray(x)._node for path, x in arrays.items()}
+    return {path: Array(x) for path, x in store_many(nodes, overwrite=overwrite, **options).items()}
+
+
+def asarray(
+    x: Any,
+    /,
+    dtype: DTypeLike | None = None,
+    *,
+    chunks: Any = None,
+    device: Any = None,
+    copy: bool | None = None,
+) -> Array:
+    """`x` as a lazy array: nested lists, or an array of NumPy, JAX, Zarr, h5py, Dask, xarray or TensorStore.
+
+    Nothing is read from disk. An array in memory is shared, so later changes to it show, unless
+    `copy=True`. `chunks` only sets the result's `chunks`: no job needs it in order to fit or be fast.
+    """
+    check_device(device)
+    dtype = None if dtype is None else checked_dtype(dtype, "The result of asarray")
+    is_array = hasattr(x, "shape") or hasattr(type(x), "__ooc_reader__")
+    if isinstance(x, Array) and chunks is not None:
+        raise ValueError("An ooc.Array has no chunks to set. Pass chunks= to its store method.")
+    if copy is False and not is_array:
+        raise ValueError(f"A {type(x).__name__} has to be copied to make an array. Leave out copy=False.")
+    if holds_nodes(nodes := unwrapped(x)):
+        node = as_node(nodes)
+    else:
+        if copy and type(x) is np.ndarray:
+            x = x.copy("K")
+        elif isinstance(x, list | tuple | range | int | float | complex):
+            x = np.asarray(x, dtype)
+        node = graph.source(wrap(x, chunks))
+    if dtype is None or dtype == node.dtype:
+        return x if isinstance(x, Array) and not copy else Array(node)
+    if copy is False:
+        raise ValueError(f"Converting {node.dtype} to {dtype} makes a new array. Leave out copy=False.")
+    return Array(cast(node, dtype))
+
+
+def copy(x: Any, /, order: str = "K") -> Array:
+    """A handle that later assignments to `x` do not affect."""
+    return asarray(x, copy=True)
+
+
+def from_dlpack(x: Any, /, *, device: Any = None, copy: bool | None = None) -> Array:
+    """An array in host memory that supports DLPack, as a lazy array."""
+    return asarray(x if isinstance(x, Array) else np.from_dlpack(x), device=device, copy=copy)
+
+
+arange = lifted(creation.arange)
+empty = lifted(creation.empty)
+empty_like = lifted(creation.empty_like)
+eye = lifted(creation.eye)
+full = lifted(creation.full)
+full_like = lifted(creation.full_like)
+identity = lifted(creation.identity)
+linspace = lifted(creation.linspace)
+logspace = lifted(creation.logspace)
+meshgrid = lifted(creation.meshgrid)
+ones = lifted(creation.ones)
+ones_like = lifted(creation.ones_like)
+tri = lifted(creation.tri)
+zeros = lifted(creation.zeros)
+zeros_like = lifted(creation.zeros_like)

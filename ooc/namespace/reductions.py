@@ -1,0 +1,69 @@
+"""The public forms of reductions, scans, sorting, counting and `map_tiles`."""
+
+from ooc.array import lifted
+from ooc.eager import data_dependent
+from ooc.ops.map_tiles import map_tiles as _map_tiles
+from ooc.ops.ordering import quantiles, sorting
+from ooc.ops.ordering.top_k import top_k as _top_k
+from ooc.ops.reductions import functions as reductions
+from ooc.ops.reductions import scans
+
+all = lifted(reductions.all)
+any = lifted(reductions.any)
+argmax = lifted(reductions.argmax)
+argmin = lifted(reductions.argmin)
+average = lifted(reductions.average)
+count_nonzero = lifted(reductions.count_nonzero)
+max = lifted(reductions.max)
+mean = lifted(reductions.mean)
+min = lifted(reductions.min)
+nanargmax = lifted(reductions.nanargmax)
+nanargmin = lifted(reductions.nanargmin)
+nanmax = lifted(reductions.nanmax)
+nanmean = lifted(reductions.nanmean)
+nanmin = lifted(reductions.nanmin)
+nanprod = lifted(reductions.nanprod)
+nanstd = lifted(reductions.nanstd)
+nansum = lifted(reductions.nansum)
+nanvar = lifted(reductions.nanvar)
+prod = lifted(reductions.prod)
+ptp = lifted(reductions.ptp)
+std = lifted(reductions.std)
+sum = lifted(reductions.sum)
+var = lifted(reductions.var)
+
+cumprod = lifted(scans.cumprod)
+cumsum = lifted(scans.cumsum)
+cumulative_prod = lifted(scans.cumulative_prod)
+cumulative_sum = lifted(scans.cumulative_sum)
+diff = lifted(scans.diff)
+nancumprod = lifted(scans.nancumprod)
+nancumsum = lifted(scans.nancumsum)
+
+argsort = lifted(sorting.argsort)
+isin = lifted(sorting.isin)
+searchsorted = lifted(sorting.searchsorted)
+sort = lifted(sorting.sort)
+
+top_k = lifted(_top_k)
+
+median = lifted(quantiles.median)
+nanmedian = lifted(quantiles.nanmedian)
+nanpercentile = lifted(quantiles.nanpercentile)
+nanquantile = lifted(quantiles.nanquantile)
+percentile = lifted(quantiles.percentile)
+quantile = lifted(quantiles.quantile)
+
+map_tiles = lifted(_map_tiles)
+
+argwhere = lifted(data_dependent.argwhere)
+bincount = lifted(data_dependent.bincount)
+flatnonzero = lifted(data_dependent.flatnonzero)
+histogram = lifted(data_dependent.histogram)
+histogram_bin_edges = lifted(data_dependent.histogram_bin_edges)
+nonzero = lifted(data_dependent.nonzero)
+unique = lifted(data_dependent.unique)
+unique_all = lifted(data_dependent.unique_all)
+unique_counts = lifted(data_dependent.unique_counts)
+unique_inverse = lifted(data_dependent.unique_inverse)
+unique_values = lifted(data_dependent.unique_values)

@@ -1,0 +1,1 @@
+"""What moves elements without changing them: shapes, joins, subscripts and assignment."""

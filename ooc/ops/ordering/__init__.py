@@ -1,0 +1,1 @@
+"""What depends on the order of values: sorting, searching, quantiles and bins."""

@@ -1,0 +1,144 @@
+"""Adding values into the rows of a table: scatter-add, and the counts of bins."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ooc import graph
+from ooc.blocks.dtypes import is_inexact
+from ooc.graph import Node
+from ooc.kernel import Fold, Map, State, Tile
+from ooc.ops.core import Operand, as_node, cast
+from ooc.ops.elementwise import ufunc
+from ooc.ops.ordering.sorting import bisect
+from ooc.ops.reductions import functions as reductions
+from ooc.ops.reductions.folds import accumulator, elements
+
+
+@dataclass(frozen=True)
+class ScatterAdd(Fold):
+    """Operands are the updates, their positions, and an iota over the table's rows."""
+
+    @property
+    def name(self) -> str:
+        return "scatter_add"
+
+    def seconds(self, tile: Tile) -> float:
+        return 1e-9 * elements(tile) + 3e-9 * math.prod(tile.operand_shape(1))
+
+    def scratch(self, tile: Tile) -> int:
+        width = accumulator(tile.dtypes[0]).itemsize
+        table = 2 * width * math.prod(tile.shape) + 24 * tile.shape[0]
+        return width * elements(tile) + 24 * math.prod(tile.operand_shape(1)) + table
+
+    def init(self, tile: Tile) -> State:
+        return jnp.zeros(tile.shape, accumulator(tile.dtypes[0]))
+
+    def step(self, tile: Tile, state: State, *operands: jax.Array) -> State:
+        updates, positions, rows = operands
+        positions = tile.mask(positions.astype(np.int64), -1, 1).ravel()
+        updates = tile.align(updates, tile.labels[0], [*tile.labels[1], *range(1, tile.ndim)])
+        updates = updates.reshape(positions.size, *tile.shape[1:]).astype(state.dtype)
+
+        def added(table: jax.Array, slots: jax.Array, wanted: jax.Array) -> jax.Array:
+            return table.at[jnp.where(wanted, slots, rows.size)].add(updates, mode="drop")
+
+        def to_consecutive_rows(table: jax.Array) -> jax.Array:
+            return added(
+                table, positions - rows[0], (positions >= rows[0]) & (positions < rows[0] + rows.size)
+            )
+
+        def to_any_rows(table: jax.Array) -> jax.Array:
+            ordered = jnp.sort(rows)
+            slots = bisect(ordered, positions, "left")
+            sums = added(jnp.zeros_like(table), slots, ordered[slots] == positions)
+            return table + sums[bisect(ordered, rows, "left")]
+
+        # Indexing the result reaches the iota, which may then hold any rows in any order.
+        steps = jnp.arange(rows.size)
+        consecutive = jnp.all((rows == rows[0] + steps) | (steps >= tile.extents.get(0, rows.size)))
+        return lax.cond(consecutive, to_consecutive_rows, to_any_rows, state)
+
+    def combine(self, first: State, second: State) -> State:
+        return first + second
+
+    def finish(self, tile: Tile, state: State) -> jax.Array:
+        return state.astype(tile.dtypes[0])
+
+
+def scatter_add(rows: int, positions: Operand, updates: Operand) -> Node:
+    """A table of `rows` rows, each the sum of the updates whose position names it.
+
+    `updates` has the shape of `positions` followed by that of a row, or is a scalar. Positions outside
+    `range(rows)`, negative ones included, are dropped.
+    """
+    positions, updates = as_node(positions), as_node(updates)
+    if positions.dtype.kind not in "iub":
+        raise TypeError(f"The positions have dtype {positions.dtype}. Pass integers.")
+    if not updates.ndim:
+        updates = graph.broadcast(updates, positions.shape)
+    if updates.shape[: positions.ndim] != positions.shape:
+        raise ValueError(
+            f"The updates' shape {updates.shape} must begin with the positions', {positions.shape}."
+        )
+    row_shape = updates.shape[positions.ndim :]
+    if not positions.size:
+        return graph.broadcast(graph.constant(0, updates.dtype), (rows, *row_shape))
+    return graph.apply(
+        ScatterAdd(),
+        [updates, positions, graph.iota((rows,))],
+        [range(updates.ndim), range(positions.ndim), ["row"]],
+        ["row", *range(positions.ndim, updates.ndim)],
+        updates.dtype,
+    )
+
+
+@dataclass(frozen=True)
+class Bin(Map):
+    """The bin of each value among the edges, or -1. The last bin includes its right edge."""
+
+    uniform: bool
+
+    any_rank = True
+
+    def seconds(self, tile: Tile) -> float:
+        return 3e-9 * elements(tile) * (1 if self.uniform else math.log2(tile.operand_shape(1)[0]))
+
+    def scratch(self, tile: Tile) -> int:
+        return 24 * elements(tile)
+
+    def __call__(self, tile: Tile, *operands: jax.Array) -> jax.Array:
+        x, edges = tile.align(operands[0], tile.labels[0]), operands[1]
+        last = edges.size - 2
+        if self.uniform:
+            low, high = edges[0].astype(np.float64), edges[-1].astype(np.float64)
+            guess = jnp.clip(((x - low) / (high - low) * (last + 1)).astype(np.int32), 0, last)
+            # Rounding can put the guess one bin off, and the edges have the last word.
+            index = guess - (x < edges[guess]) + (x >= edges[guess + 1])
+        else:
+            index = bisect(edges, x, "right") - 1
+        return jnp.where((x >= edges[0]) & (x <= edges[-1]), jnp.minimum(index, last), -1).astype(np.int32)
+
+
+def counts_in_bins(x: Node, edges: np.ndarray, uniform: bool, weights: Node | None, density: Any) -> Node:
+    """The first result of `histogram`, for edges that are known."""
+    common = np.result_type(x.dtype, edges.dtype)
+    dtype = np.dtype(np.int64) if weights is None else weights.dtype
+    if edges.size < 2:
+        return graph.empty((0,), dtype)
+    operands, labels = [cast(x, common), graph.constant(edges.astype(common))], range(x.ndim)
+    bins = graph.apply(Bin(uniform), operands, [labels, ["edge"]], labels, np.int32)
+    counts = scatter_add(edges.size - 1, bins, graph.constant(1, dtype) if weights is None else weights)
+    if not density:
+        return counts
+    counts = counts if is_inexact(dtype) else cast(counts, np.float64)
+    return ufunc(
+        np.divide, ufunc(np.divide, counts, np.diff(edges).astype(np.float64)), reductions.sum(counts)
+    )

@@ -1,0 +1,1 @@
+"""`ooc.memmap`: .npy files whose rows are read and changed in place."""

@@ -1,0 +1,96 @@
+"""The .npy file under a table: creating it, checking that it is still the same, and claiming it."""
+
+import math
+import os
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+
+from ooc.blocks.boxes import Shape
+from ooc.blocks.formats import npy
+from ooc.blocks.formats.npy_sink import NpySink
+from ooc.blocks.io import durable, redo_log
+from ooc.blocks.io.rows import RowFile
+from ooc.blocks.reader import Reader
+from ooc.blocks.transactions import commit
+from ooc.blocks.transactions.locks import LOCK, LockedFolder
+
+
+class Claim:
+    """The right to change `path`, which `store` and `save` take too. It never outlives this object."""
+
+    def __init__(self, path: str) -> None:
+        self.folder = LockedFolder(commit.work_folder(path), path)
+        self.end = weakref.finalize(self, _give_up, self.folder)
+
+
+def _give_up(folder: LockedFolder) -> None:
+    # Anything else in the folder is an interrupted store, which may yet be resumed.
+    with suppress(OSError):
+        if os.listdir(folder.path) == [LOCK]:
+            folder.remove()
+    folder.release()
+
+
+def create(path: str, shape: Shape, dtype: np.dtype) -> None:
+    """Put a table of zeros at `path`, in one step."""
+    durable.make_folders(os.path.dirname(path))
+    work = LockedFolder(commit.work_folder(path), path)
+    try:
+        work.empty()
+        staged = os.path.join(work.path, commit.STAGED)
+        os.mkdir(os.path.dirname(staged))
+        sink = NpySink(staged, shape, dtype, work.path)
+        sink.create()
+        sink.finish()
+        if os.path.exists(path):
+            # Tables that were flushed together with the old file may need it to learn the outcome.
+            with suppress(OSError):
+                redo_log.recover(path)
+        commit.publish(path)
+    finally:
+        work.remove()
+
+
+class TableFile:
+    """`path` is a real path."""
+
+    def __init__(self, path: str, writable: bool) -> None:
+        self.path = path
+        descriptor = os.open(path, os.O_RDWR if writable else os.O_RDONLY)
+        weakref.finalize(self, os.close, descriptor)
+        with redo_log.settled(descriptor, path):
+            self.dtype = npy.npy_reader(path).dtype
+            header = npy.read_header(path)
+        self.shape, self.stored_dtype = header.shape, header.dtype
+        if not self.shape:
+            raise ValueError(f"{path!r} holds a scalar, which has no rows. Read it with ooc.open.")
+        if header.fortran_order and sum(side > 1 for side in self.shape) > 1:
+            raise ValueError(
+                f"{path!r} is in Fortran order, so its rows are scattered over the file. "
+                "Rewrite it with ooc.open(path).store(path, overwrite=True)."
+            )
+        self.rows = RowFile(descriptor, header.offset, math.prod(self.shape[1:]) * self.dtype.itemsize, path)
+        self.status = os.fstat(descriptor)
+        self._header = os.pread(descriptor, header.offset, 0)
+
+    def check(self) -> None:
+        # `numpy.save` rewrites a file in place, so the same inode may hold another shape.
+        if (
+            not os.path.samestat(self.status, os.stat(self.path))
+            or os.pread(self.rows.descriptor, len(self._header), 0) != self._header
+        ):
+            raise OSError(f"{self.path!r} was replaced while it was open as a table. Open it again.")
+
+    @contextmanager
+    def steady(self) -> Iterator[None]:
+        """A block during which the file is as at one flush."""
+        self.check()
+        with redo_log.settled(self.rows.descriptor, self.path):
+            yield
+
+    def reader(self) -> Reader:
+        with self.steady():
+            return npy.npy_reader(self.path)

@@ -1,0 +1,1 @@
+"""Group a graph into stages, and each stage into compiled kernels."""

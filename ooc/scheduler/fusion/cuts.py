@@ -1,0 +1,222 @@
+"""Group a graph into stages, and decide which values are computed first and kept ("cut")."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ooc import graph
+from ooc.graph import Apply, Node, Source, View
+from ooc.kernel import Fold, Tile
+from ooc.scheduler.fusion.draft import Draft, Term, draft_of
+from ooc.scheduler.machine import READ_SECONDS_PER_BYTE, WRITE_SECONDS_PER_BYTE
+
+# Compile time grows faster than the number of operations in a kernel.
+_MOST_OPERATIONS = 100
+# Reading recurses through the moves above a source.
+_MOST_READ_PATHS = 48
+_MOST_ROUNDS = 4
+_MERGE_CANDIDATES = 3
+
+# Which stages that share work are joined: also those whose loops differ by a short axis, only those
+# with the same loops, or none.
+Merge = Literal["widely", "strictly", "never"]
+
+
+@dataclass(frozen=True)
+class Fusion:
+    # The job's outputs, then the intermediate results. A stage's results are positions here.
+    values: list[Node]
+    # The position of each value that later stages read.
+    kept: dict[Node, int]
+    # In an order in which they can run.
+    drafts: list[Draft]
+    # The positions that each of them reads.
+    needs: list[set[int]]
+
+
+def fuse(outputs: Sequence[Node], cut: Iterable[Node] = (), *, merge: Merge = "widely") -> Fusion:
+    """The stages that compute `outputs`, with at least the values in `cut` kept."""
+    nodes = graph.walk(outputs)
+    cuts = set(cut)
+    _cut_what_must_be_read(nodes, cuts)
+    _cut_long_kernels(nodes, cuts)
+    for remaining in reversed(range(_MOST_ROUNDS)):
+        fusion = _stages(outputs, nodes, cuts, merge)
+        repeated = _worth_keeping(fusion.drafts) - cuts
+        if not repeated:
+            return fusion
+        cuts |= (
+            repeated
+            if remaining
+            else {n for n in nodes if isinstance(n, Apply) and isinstance(n.kernel, Fold)}
+        )
+    return _stages(outputs, nodes, cuts, merge)
+
+
+def _cut_what_must_be_read(nodes: list[Node], cuts: set[Node]) -> None:
+    """Moves other than views happen while reading, so their operands have to exist."""
+    paths: dict[Node, int] = {}
+    for node in nodes:
+        if isinstance(node, Apply | Source | View):
+            continue
+        operands = [graph.unview(x)[0] for x in node.operands]
+        cuts.update(x for x in operands if isinstance(x, Apply) or paths.get(x, 0) > _MOST_READ_PATHS)
+        paths[node] = 1 + sum(sorted(0 if x in cuts else paths.get(x, 0) for x in operands)[-2:])
+
+
+def _cut_long_kernels(nodes: list[Node], cuts: set[Node]) -> None:
+    # The operations that a kernel ending at each node would hold. Under different views the same
+    # operation is different work, so a view renames them.
+    cones: dict[Node, frozenset[int]] = {}
+    last_use = {x: node for node in nodes for viewed in node.operands for x in [graph.unview(viewed)[0]]}
+
+    def cone(operand: Node, labels: tuple[int, ...]) -> frozenset[int]:
+        x, axes = graph.unview(operand)
+        members = cones.get(x) if x not in cuts else None
+        members = members or frozenset([hash(x)] if x.size > 1 else [])
+        # -1 stands for None, whose hash differs between processes.
+        places = tuple(-1 if axis is None else labels[axis] for axis in axes)
+        same = all(place in (-1, axis) for axis, place in enumerate(places))
+        return members if same else frozenset(hash((places, member)) for member in members)
+
+    for node in nodes:
+        if not isinstance(node, Apply):
+            continue
+        inner = [graph.unview(x)[0] for x in node.operands]
+        while True:
+            members = frozenset([hash(node)]).union(*map(cone, node.operands, node.labels))
+            fused = [x for x in inner if x in cones and x not in cuts]
+            if len(members) <= _MOST_OPERATIONS or not fused:
+                break
+            cuts.add(max(fused, key=lambda x: len(cones[x]) ** 2 / math.sqrt(x.nbytes + 1)))
+        if not isinstance(node.kernel, Fold):
+            cones[node] = members
+        for x in inner:
+            if last_use[x] == node:
+                cones.pop(x, None)
+
+
+def _stages(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node], merge: Merge) -> Fusion:
+    while True:
+        fusion = _drafts(outputs, nodes, cuts)
+        # One draft may have fused a value before another found that it has to be cut.
+        if not any(
+            term.node in cuts and term.node != fusion.values[draft.results[0].slot]
+            for draft in fusion.drafts
+            for term in draft.costly_terms()
+        ):
+            break
+    drafts, needs = fusion.drafts, fusion.needs
+    for late in (True, False) if merge != "never" else ():
+        drafts, needs = _merged(drafts, needs, late, merge == "widely")
+    return Fusion(fusion.values, fusion.kept, drafts, needs)
+
+
+def _drafts(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node]) -> Fusion:
+    """A stage for each output, and for each cut that they need."""
+    values = list(outputs)
+    slots: dict[Node, list[int]] = defaultdict(list)
+    for slot, node in enumerate(outputs):
+        slots[node].append(slot)
+    kept: dict[Node, int] = {}
+    needed: set[Node] = set()
+    drafts: list[Draft] = []
+    needs: list[list[Node]] = []
+    # Consumers come first, so whether a value is cut and still needed is settled before its turn.
+    for node in reversed(nodes):
+        if node in needed:
+            if node not in slots:
+                slots[node].append(len(values))
+                values.append(node)
+            kept[node] = slots[node][0]
+        for slot in slots.get(node, ()):
+            draft = draft_of(node, slot, cuts)
+            loads = [term.node for term in draft.terms if term.loaded]
+            under = graph.walk(loads, lambda n, root=node: n.operands if n == root or n not in cuts else ())  # type: ignore[misc]
+            drafts.append(draft)
+            needs.append([x for x in under if x in cuts and x != node])
+            needed.update(needs[-1])
+    drafts.reverse()
+    requires = [{kept[x] for x in wanted} for wanted in reversed(needs)]
+    return Fusion(values, kept, drafts, requires)
+
+
+def _merged(
+    drafts: list[Draft], requires: list[set[int]], late: bool, widen: bool
+) -> tuple[list[Draft], list[set[int]]]:
+    """Join stages that share work and stand equally far from the end (or start), so none needs the other."""
+    maker = {result.slot: i for i, draft in enumerate(drafts) for result in draft.results}
+    level = [0] * len(drafts)
+    for i in reversed(range(len(drafts))) if late else range(len(drafts)):
+        for j in (maker[slot] for slot in requires[i]):
+            if late:
+                level[j] = min(level[j], level[i] - 1)
+            else:
+                level[i] = max(level[i], level[j] + 1)
+    joined: list[Draft] = []
+    joined_requires: list[set[int]] = []
+    sharers: dict[tuple[int, bytes], list[int]] = defaultdict(list)
+    for i in sorted(range(len(drafts)), key=level.__getitem__):
+        draft = drafts[i]
+        by_worth = sorted(draft.terms, key=lambda t: (t.loaded, -t.node.nbytes))
+        keys = list(dict.fromkeys((level[i], term.shared) for term in by_worth if term.shared))
+        candidates = dict.fromkeys(j for key in keys for j in sharers[key][-_MERGE_CANDIDATES:])
+        home = next(
+            (j for j in list(candidates)[: 2 * _MERGE_CANDIDATES] if joined[j].absorb(draft, widen)), None
+        )
+        if home is None:
+            home = len(joined)
+            joined.append(draft)
+            joined_requires.append(set())
+        joined_requires[home] |= requires[i]
+        for key in keys:
+            if home not in sharers[key][-_MERGE_CANDIDATES:]:
+                sharers[key].append(home)
+    return joined, joined_requires
+
+
+def _worth_keeping(drafts: list[Draft]) -> set[Node]:
+    """The costly values that are computed more than once, where keeping them would be quicker."""
+    places: dict[bytes, dict[tuple, tuple[Draft, Term]]] = defaultdict(dict)
+    results: dict[bytes, set[Node]] = defaultdict(set)
+    for i, draft in enumerate(drafts):
+        for term in draft.costly_terms():
+            places[term.call.call][i, term.binding] = draft, term
+            results[term.call.call].add(term.node)
+    keep: set[Node] = set()
+    # Outer values first: once one is kept, what lies under it is no longer repeated.
+    covered: set[bytes] = set()
+    for call in sorted(places, key=lambda c: -_height(*next(iter(places[c].values())))):
+        uses = len(places[call])
+        if uses < 2 or call in covered:
+            continue
+        draft, term = next(iter(places[call].values()))
+        under = _under(draft, term)
+        again = sum(t.node.nbytes * READ_SECONDS_PER_BYTE if t.loaded else _seconds(t.call) for t in under)
+        nbytes = sum(node.nbytes for node in results[call])
+        if (uses - 1) * again > nbytes * (WRITE_SECONDS_PER_BYTE + uses * READ_SECONDS_PER_BYTE):
+            keep |= results[call]
+            covered.update(t.call.call for t in under if not t.loaded)
+    return keep
+
+
+def _under(draft: Draft, term: Term) -> set[Term]:
+    found, stack = {term}, [term]
+    while stack:
+        new = set(draft.terms[stack.pop()]) - found
+        found |= new
+        stack.extend(new)
+    return found
+
+
+def _height(draft: Draft, term: Term) -> int:
+    return len(_under(draft, term))
+
+
+def _seconds(node: Apply) -> float:
+    dtypes = tuple(x.dtype for x in node.operands)
+    return node.kernel.seconds(Tile(node.labels, dtypes, node.sizes, node.ndim, node.scanned))

@@ -1,0 +1,204 @@
+"""A stage in the making: an expression with a label on each axis, which can absorb others."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ooc import graph
+from ooc.graph import Apply, Node
+from ooc.kernel import Elementwise
+from ooc.scheduler.program import Binding, extents
+
+_MOST_PHASES = 4
+_MOST_TERMS = 160
+_DEEPEST_FOLD = 100
+# An axis that only one of two stages has does not keep them apart if it is short enough to be whole.
+_SHORT_AXIS = 256
+
+
+class Term(NamedTuple):
+    node: Node
+    # The stage's label for each axis of a load, or for each label of a kernel.
+    binding: Binding
+    loaded: bool
+
+    @property
+    def call(self) -> Apply:
+        assert isinstance(self.node, Apply)
+        return self.node
+
+    @property
+    def shared(self) -> bytes | None:
+        """What two stages save by doing together: a read, or a kernel that is more than elementwise."""
+        if self.loaded:
+            return self.node.digest if self.node.size > 1 else None
+        return None if isinstance(self.call.kernel, Elementwise) else self.call.call
+
+    def renamed(self, names: Mapping[int, int]) -> Term:
+        return self._replace(binding=rename(self.binding, names))
+
+
+class Result(NamedTuple):
+    slot: int
+    term: Term
+    labels: Binding
+    # The labels of each phase on the way to it, the first phase's first.
+    path: tuple[frozenset[int], ...]
+
+
+def rename(labels: Iterable[int | None], names: Mapping[int, int]) -> Binding:
+    return tuple(None if label is None else names.get(label, label) for label in labels)
+
+
+@dataclass
+class Draft:
+    sizes: list[int] = field(default_factory=list)
+    whole: set[int] = field(default_factory=set)
+    # Each term with its arguments, which come before it.
+    terms: dict[Term, tuple[Term, ...]] = field(default_factory=dict)
+    results: list[Result] = field(default_factory=list)
+    # Whether an axis was made whole only so that two stages could be joined.
+    widened: bool = False
+
+    @property
+    def loops(self) -> frozenset[int]:
+        return self.results[0].path[0] - self.whole
+
+    def new_label(self, size: int) -> int | None:
+        if size == 1:
+            return None
+        self.sizes.append(size)
+        return len(self.sizes) - 1
+
+    def absorb(self, other: Draft, widen: bool) -> bool:
+        """Take on the results of `other`, if the two share work and can run in one loop."""
+        names = self._match(other)
+        if names is None:
+            return False
+        theirs, mine = other.loops - set(names), self.loops - set(names.values())
+        for label in sorted(theirs):
+            if twins := [m for m in sorted(mine) if self.sizes[m] == other.sizes[label]]:
+                names[label] = twins[0]
+                mine -= {twins[0]}
+        theirs -= set(names)
+        lone = [other.sizes[label] for label in theirs], [self.sizes[label] for label in mine]
+        if any(math.prod(sizes) > (_SHORT_AXIS if widen else 1) for sizes in lone):
+            return False
+        unnamed = [label for label in range(len(other.sizes)) if label not in names]
+        names |= {label: len(self.sizes) + i for i, label in enumerate(unnamed)}
+        terms = {t.renamed(names): tuple(a.renamed(names) for a in args) for t, args in other.terms.items()}
+        if sum(term.node.ndim > 0 for term in self.terms.keys() | terms.keys()) > _MOST_TERMS:
+            return False
+        self.sizes += [other.sizes[label] for label in unnamed]
+        self.widened |= other.widened or bool(mine | theirs)
+        self.whole |= mine | {names[label] for label in other.whole | theirs}
+        self.terms = self.terms | terms
+        for slot, term, labels, path in other.results:
+            new_path = tuple(frozenset(names[label] for label in space) for space in path)
+            self.results.append(Result(slot, term.renamed(names), rename(labels, names), new_path))
+        return True
+
+    def _match(self, other: Draft) -> dict[int, int] | None:
+        """Our labels for theirs, such that the costliest terms we share coincide."""
+        ours: dict[bytes, list[Term]] = {}
+        for term in self.terms:
+            if term.shared:
+                ours.setdefault(term.shared, []).append(term)
+        names: dict[int, int] | None = None
+        for term in sorted(other.terms, key=lambda t: (t.loaded, -t.node.nbytes)):
+            for twin in ours.get(term.shared or b"", ()):
+                if twin.loaded != term.loaded:
+                    continue
+                pairs = [(a, b) for a, b in zip(term.binding, twin.binding, strict=True) if a is not None]
+                tried = {a: b for a, b in pairs if b is not None} | (names or {})
+                if all(tried[a] == b for a, b in pairs) and len(set(tried.values())) == len(tried):
+                    # Sharing a vector is no reason to tie two matrices together.
+                    if names is None and term.loaded and term.node.nbytes * 16 < self._largest_load():
+                        return None
+                    names = tried
+                    break
+        return names
+
+    def _largest_load(self) -> int:
+        return max(term.node.nbytes for term in self.terms if term.loaded)
+
+    def costly_terms(self) -> Iterator[Term]:
+        return (term for term in self.terms if term.shared and not term.loaded)
+
+
+def draft_of(root: Node, slot: int, cuts: set[Node]) -> Draft:
+    """The stage that computes `root` from sources and `cuts`. What cannot be fused is added to `cuts`."""
+    labelling = _Labelling(root, cuts)
+    term = labelling.term_for(root, labelling.labels, 0, 0)
+    labelling.draft.results.append(Result(slot, term, labelling.labels, tuple(reversed(labelling.spaces))))
+    return labelling.draft
+
+
+class _Labelling:
+    """Walks down from a result. `level` counts the folds above a node, and `depth` all kernels above it."""
+
+    def __init__(self, root: Node, cuts: set[Node]) -> None:
+        self.root, self.cuts, self.draft = root, cuts, Draft()
+        self.labels = tuple(self.draft.new_label(size) for size in root.shape)
+        # The loops at each level, and the labels that each level's folds add for the next.
+        self.spaces = [frozenset(label for label in self.labels if label is not None)]
+        self._added: list[Binding] = []
+        # The labels of axes that a kernel needs whole and its result lacks. Its results share them.
+        self._private: dict[tuple[bytes, Binding, int], int | None] = {}
+        self._terms: dict[tuple[Node, Binding, int], Term] = {}
+
+    def term_for(self, node: Node, at: Binding, level: int, depth: int) -> Term:
+        node, axes = graph.unview(node)
+        at = tuple(None if axis is None else at[axis] for axis in axes)
+        if (node, at, level) in self._terms:
+            return self._terms[node, at, level]
+        term, args = Term(node, at, True), []
+        if isinstance(node, Apply) and (node == self.root or node not in self.cuts):
+            folded = [
+                x for x in range(node.ndim, len(node.sizes)) if x not in node.whole and node.sizes[x] != 1
+            ]
+            if self._can_join(node, at, folded, level, depth):
+                term = Term(node, self._binding(node, at, folded, level), False)
+                for x, own in zip(node.operands, node.labels, strict=True):
+                    labels = tuple(term.binding[label] for label in own)
+                    args.append(self.term_for(x, labels, level + bool(folded), depth + 1))
+            else:
+                self.cuts.add(node)
+        self.draft.terms.setdefault(term, tuple(args))
+        self._terms[node, at, level] = term
+        return term
+
+    def _can_join(self, node: Apply, at: Binding, folded: list[int], level: int, depth: int) -> bool:
+        if isinstance(node.kernel, Elementwise):
+            return True
+        # A loop that the value lacks would compute it again for each tile.
+        if self.spaces[level] - self.draft.whole - set(at):
+            return False
+        if not folded:
+            return True
+        if depth > _DEEPEST_FOLD or len(self.draft.terms) > _MOST_TERMS or level + 1 == _MOST_PHASES:
+            return False
+        # The folds of one level run in the same loops.
+        return level == len(self._added) or extents(self._added[level], self.draft.sizes) == extents(
+            folded, node.sizes
+        )
+
+    def _binding(self, node: Apply, at: Binding, folded: list[int], level: int) -> Binding:
+        draft, binding = self.draft, list(at)
+        if folded and level == len(self._added):
+            self._added.append(tuple(draft.new_label(node.sizes[label]) for label in folded))
+            self.spaces.append(
+                self.spaces[level] | {label for label in self._added[level] if label is not None}
+            )
+        for own in range(node.ndim, len(node.sizes)):
+            if own in folded:
+                binding.append(self._added[level][folded.index(own)])
+                continue
+            if (node.call, at, own) not in self._private:
+                self._private[node.call, at, own] = draft.new_label(node.sizes[own])
+            binding.append(self._private[node.call, at, own])
+        draft.whole.update(label for own in node.whole if (label := binding[own]) is not None)
+        return tuple(binding)

@@ -1,0 +1,172 @@
+"""Turn a draft into phases and the inputs that they load."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
+
+from ooc import graph
+from ooc.blocks.boxes import ceil_div
+from ooc.blocks.reader import Packing
+from ooc.graph import Concat, Gather, Node, Slice, Source
+from ooc.kernel import Elementwise, Fold, Scan
+from ooc.scheduler.fusion.draft import Draft, Term, rename
+from ooc.scheduler.program import Call, Load, Phase, Program, Ref, Write
+
+Path = tuple[frozenset[int], ...]
+
+
+@dataclass
+class _PhaseTerms:
+    """The terms of one phase. The results of one call are one entry, under the first of them."""
+
+    loads: dict[Term, None] = field(default_factory=dict)
+    stateful: dict[tuple, Term] = field(default_factory=dict)
+    calls: dict[tuple, Term] = field(default_factory=dict)
+
+    def ref(self, term: Term) -> Ref:
+        if term.loaded:
+            return list(self.loads).index(term), 0
+        return len(self.loads) + [*self.stateful, *self.calls].index(_call_key(term)), term.call.index
+
+
+def _call_key(term: Term) -> tuple:
+    return term.call.call, term.binding
+
+
+def _place(draft: Draft, whole: Set[int], by_path: dict[Path, _PhaseTerms], term: Term, path: Path) -> None:
+    """Add `term` to the phase at `path`, and what it needs to that phase or the one that feeds it."""
+    placed = by_path[path]
+    if term.loaded:
+        placed.loads[term] = None
+    elif _call_key(term) not in placed.stateful and _call_key(term) not in placed.calls:
+        folds = any(label is not None and label not in whole for label in term.binding[term.node.ndim :])
+        for arg in draft.terms[term]:
+            _place(draft, whole, by_path, arg, path[:-1] if folds else path)
+        (placed.stateful if folds else placed.calls)[_call_key(term)] = term
+
+
+def into_program(
+    draft: Draft, known: Mapping[Node, Node], unsplit: Set[int] = frozenset()
+) -> tuple[Program, tuple[Node, ...]]:
+    """The structure and inputs of a stage. `known` has a source for each value of an earlier stage.
+
+    The labels in `unsplit` count as whole. A fold over whole labels needs no phase of its own.
+    """
+    whole = draft.whole | unsplit
+    by_path: dict[Path, _PhaseTerms] = {}
+
+    paths = [tuple(dict.fromkeys(space - whole for space in result.path)) for result in draft.results]
+    for result, path in zip(draft.results, paths, strict=True):
+        for length in range(len(path)):
+            by_path.setdefault(path[: length + 1], _PhaseTerms())
+        _place(draft, whole, by_path, result.term, path)
+
+    inputs: dict[Node, int] = {}
+
+    def load(term: Term) -> Load:
+        (node,) = graph.substitute([term.node], known)
+        raw, packing = _still_packed(node) or (node, None)
+        return Load(
+            inputs.setdefault(raw, len(inputs)), term.binding, node.dtype, packing.values if packing else None
+        )
+
+    def call(term: Term, placed: _PhaseTerms) -> Call:
+        node, args = term.call, tuple(map(placed.ref, draft.terms[term]))
+        types = tuple(x.dtype for x in node.operands)
+        signature = term.binding, node.labels, node.ndim, node.scanned, types, node.dtypes
+        return Call(node.kernel, repr(node.kernel), args, *signature)
+
+    position = {path: i for i, path in enumerate(by_path)}
+    phases: list[Phase] = []
+    carries: list[Phase] = []
+    for path, placed in by_path.items():
+        calls = tuple(call(term, placed) for term in placed.calls.values())
+        children = [i for other, i in position.items() if other[:-1] == path]
+        for scan in calls:
+            if isinstance(scan.kernel, Scan):
+                assert scan.scanned is not None
+                children.append(len(by_path) + len(carries))
+                labels = path[-1] - {scan.binding[scan.scanned]}
+                carries.append(Phase(labels, position[path], stateful=(scan,), is_carry=True))
+        writes = tuple(
+            Write(i, placed.ref(result.term), result.labels, result.term.node.dtype)
+            for i, result in enumerate(draft.results)
+            if paths[i] == path
+        )
+        alone = sum(len(other.stateful) for place, other in by_path.items() if place[:-1] == path[:-1]) == 1
+        stateful = tuple(
+            replace(call(term, by_path[path[:-1]]), alone=alone) for term in placed.stateful.values()
+        )
+        loads = tuple(map(load, placed.loads))
+        phases.append(
+            Phase(path[-1], position.get(path[:-1]), loads, stateful, calls, writes, tuple(children))
+        )
+    phases += carries
+    return Program(tuple(draft.sizes), tuple(phases), _mirror(draft, phases, list(by_path.values()))), tuple(
+        inputs
+    )
+
+
+def _mirror(draft: Draft, phases: list[Phase], by_path: list[_PhaseTerms]) -> tuple[int, int] | None:
+    first = phases[0]
+    if first.writes or len(first.children) != 1 or any(phase.is_carry for phase in phases):
+        return None
+    child = first.children[0]
+    for i, j in itertools.combinations(sorted(phases[child].labels), 2):
+        together = all((i in phase.labels) == (j in phase.labels) for phase in phases)
+        if together and all(
+            _is_symmetric(draft, fold, {i: j, j: i}) for fold in by_path[child].stateful.values()
+        ):
+            return i, j
+    return None
+
+
+def _is_symmetric(draft: Draft, fold: Term, swap: Mapping[int, int]) -> bool:
+    node = fold.call
+    if not (isinstance(node.kernel, Fold) and node.kernel.commutes and len(node.operands) == 2):
+        return False
+    left, right = ([fold.binding[label] for label in labels] for labels in node.labels)
+    if len({draft.sizes[label] for label in swap}) > 1 or set(rename(left, swap)) != set(right):
+        return False
+    # Elementwise terms are compared by what they compute, since x.T + 1 and (x + 1).T are different nodes.
+    forms: dict[tuple, int] = {}
+    plain: dict[Term, int] = {}
+    swapped: dict[Term, int] = {}
+    for term, args in draft.terms.items():
+        for numbers, names in ((plain, {}), (swapped, swap)):
+            if term.loaded or not isinstance(term.call.kernel, Elementwise):
+                form: tuple = term.node, rename(term.binding, names)
+            else:
+                form = (
+                    repr(term.call.kernel),
+                    term.call.index,
+                    term.node.dtype,
+                    *(numbers[arg] for arg in args),
+                )
+            numbers[term] = forms.setdefault(form, len(forms))
+    a, b = draft.terms[fold]
+    return swapped[a] == plain[b]
+
+
+def _still_packed(node: Node) -> tuple[Node, Packing] | None:
+    """The packed bytes of `node`, if its moves keep the elements of each byte together."""
+    if isinstance(node, Source):
+        packing = node.reader.packing
+        return (Source((), packing.raw.shape, packing.raw.dtype, packing.raw), packing) if packing else None
+    last = node.ndim - 1
+    if isinstance(node, Concat) and node.axis != last:
+        parts = [_still_packed(x) if x.dtype == node.dtype else None for x in node.operands]
+        raws = [part[0] for part in parts if part and parts[0] and part[1].values == parts[0][1].values]
+        if parts[0] and len(raws) == len(parts):
+            return graph.concat(raws, node.axis, raws[0].dtype), parts[0][1]
+    elif isinstance(node, Slice | Gather) and (inner := _still_packed(node.operands[0])):
+        raw, packing = inner
+        if isinstance(node, Gather):
+            return (graph.moved(node, raw), packing) if node.axis != last else None
+        start, stop, step = node.ranges[last].start, node.ranges[last].stop, node.ranges[last].step
+        if step == 1 and start % packing.per_byte == 0:
+            in_bytes = range(start // packing.per_byte, ceil_div(stop, packing.per_byte))
+            return graph.sliced(raw, [*node.ranges[:last], in_bytes]), packing
+    return None

@@ -1,0 +1,1 @@
+"""Choose tiles, panels and chunks within a budget. Nothing here touches array data."""

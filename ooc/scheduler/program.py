@@ -1,0 +1,134 @@
+"""What a stage computes, as plain data that refers to no array.
+
+A stage is a loop over labelled axes. Its first phase runs once for each tile of all of them. A phase
+may feed folds, whose results go to a child phase over fewer labels, which runs each time they are
+complete. Axes of length 1 have the label None.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ooc.blocks.boxes import Shape
+from ooc.kernel import Fold, Kernel, Tile
+
+Binding = tuple[int | None, ...]
+# A value of a program: its place among the loads, finished folds and calls, and which result of that.
+Ref = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Load:
+    # Which of the stage's inputs it reads.
+    input: int
+    labels: Binding
+    dtype: np.dtype
+    # For an input that stays packed until it is on the device, `Packing.values`.
+    packed: tuple[int, ...] | None = None
+
+    @property
+    def per_byte(self) -> int:
+        return 8 // (len(self.packed) - 1).bit_length() if self.packed else 1
+
+    def tile_shape(self, tile: Shape) -> Shape:
+        """The shape of the host buffer."""
+        shape = extents(self.labels, tile)
+        return (*shape[:-1], -(-shape[-1] // self.per_byte)) if self.packed else shape
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Kernel = field(compare=False)
+    # The kernel's `repr`, which tells apart parameters that compare equal, such as 1 and 1.0.
+    identity: str
+    args: tuple[Ref, ...]
+    # The stage's label for each of the kernel's own.
+    binding: Binding
+    labels: tuple[tuple[int, ...], ...]
+    ndim: int
+    scanned: int | None
+    operand_dtypes: tuple[np.dtype, ...]
+    dtypes: tuple[np.dtype, ...]
+    alone: bool = True
+
+    def tile(
+        self, sizes: Shape, platform: str, precision: str, real: Mapping[int, Any] | None = None
+    ) -> Tile:
+        padded = {self.binding.index(x): extent for x, extent in (real or {}).items() if x in self.binding}
+        own = extents(self.binding, sizes)
+        return Tile(
+            self.labels,
+            self.operand_dtypes,
+            own,
+            self.ndim,
+            self.scanned,
+            platform,
+            precision,
+            padded,
+            self.alone,
+        )
+
+    def skips_padding(self, sizes: Shape, platform: str, precision: str) -> bool:
+        return isinstance(self.kernel, Fold) and self.kernel.skips_padding(
+            self.tile(sizes, platform, precision)
+        )
+
+
+@dataclass(frozen=True)
+class Write:
+    # Which of the stage's results it is.
+    result: int
+    value: Ref
+    labels: Binding
+    dtype: np.dtype
+
+
+@dataclass(frozen=True)
+class Phase:
+    """One compiled kernel. A phase that does nothing only holds the carry of a scan."""
+
+    # Its loops. Labels that a kernel needs whole have none.
+    labels: frozenset[int]
+    parent: int | None
+    loads: tuple[Load, ...] = ()
+    # The folds, or the scan, whose state it holds.
+    stateful: tuple[Call, ...] = ()
+    calls: tuple[Call, ...] = ()
+    writes: tuple[Write, ...] = ()
+    # The phases whose states it updates: those of folds, then one for each scan among its calls.
+    children: tuple[int, ...] = ()
+    is_carry: bool = False
+
+
+@dataclass(frozen=True)
+class Program:
+    sizes: Shape
+    # Parents come before their children.
+    phases: tuple[Phase, ...]
+    # Two labels that the first phase's folds are symmetric in, so that it runs on one triangle.
+    mirror: tuple[int, int] | None
+
+    @property
+    def parallel(self) -> frozenset[int]:
+        """The labels that nothing folds or scans."""
+        return frozenset.intersection(*(phase.labels for phase in self.phases))
+
+    def folded(self, phase: Phase) -> frozenset[int]:
+        """The labels over which the state of `phase` builds up."""
+        return frozenset() if phase.parent is None else self.phases[phase.parent].labels - phase.labels
+
+    def keeps_both_triangles(self, phase: Phase) -> bool:
+        """Whether `phase` folds a symmetric result further, with a state for each tile and its opposite."""
+        return bool(self.mirror and phase.parent and self.mirror[0] in phase.labels)
+
+    def open_phases(self, split: int) -> list[int]:
+        """The phases whose states outlive a part of the label `split`."""
+        return [i for i, phase in enumerate(self.phases) if split in self.folded(phase)]
+
+
+def extents(labels: Sequence[int | None], sizes: Sequence[int]) -> Shape:
+    return tuple(1 if label is None else sizes[label] for label in labels)

@@ -1,0 +1,1 @@
+"""Read a selection of sources into a buffer, and estimate what that costs."""

@@ -1,0 +1,1 @@
+"""Run the tasks of one stage on one device."""

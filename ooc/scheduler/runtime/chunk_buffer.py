@@ -1,0 +1,57 @@
+"""Gather tiles into the whole chunks that a sink takes."""
+
+from __future__ import annotations
+
+import math
+import threading
+
+import numpy as np
+
+from ooc.blocks.boxes import Shape, box_at, chunks_in, corner
+from ooc.blocks.sink import Sink
+
+
+class ChunkBuffer:
+    """Tiles may come from several threads, each exactly once."""
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._lock = threading.Lock()
+        # Each partly filled chunk, and how many elements it still lacks.
+        self._chunks: dict[Shape, np.ndarray] = {}
+        self._lacking: dict[Shape, int] = {}
+
+    def add(self, origin: Shape, tile: np.ndarray) -> None:
+        """Take a tile, without the padding that lies beyond the array's edge."""
+        sink = self._sink
+        block = corner(tile, (size - start for start, size in zip(origin, sink.shape, strict=True)))
+        if block.size == 0:
+            return
+        chunk = sink.chunk
+        box = box_at(origin, block.shape)
+        if chunk is None or all(
+            side.start % n == 0 and (side.stop % n == 0 or side.stop == size)
+            for side, n, size in zip(box, chunk, sink.shape, strict=True)
+        ):
+            sink.write(origin, block)
+            return
+        for index, in_chunk, in_block in chunks_in(box, chunk):
+            first = tuple(i * n for i, n in zip(index, chunk, strict=True))
+            shape = tuple(
+                min(n, size - start) for n, size, start in zip(chunk, sink.shape, first, strict=True)
+            )
+            piece = block[in_block]
+            if piece.shape == shape:
+                sink.write(first, piece)
+                continue
+            with self._lock:
+                if index not in self._chunks:
+                    self._chunks[index], self._lacking[index] = np.empty(shape, sink.dtype), math.prod(shape)
+                buffer = self._chunks[index]
+            buffer[in_chunk] = piece
+            with self._lock:
+                self._lacking[index] -= piece.size
+                if self._lacking[index]:
+                    continue
+                del self._chunks[index], self._lacking[index]
+            sink.write(first, buffer)

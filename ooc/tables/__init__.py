@@ -1,1 +1,0 @@
-"""Tables: .npy files whose rows are read and changed in place."""

@@ -1,0 +1,241 @@
+"""What `ooc.jit` takes and returns, when it traces again, and what it refuses."""
+
+import dataclasses
+import functools
+import inspect
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import ooc
+
+X = np.arange(12, dtype=np.float32).reshape(3, 4)
+SCALE = 2.0
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_results_have_the_types_that_jax_gives(x64):
+    def f(half, wide, count, rate):
+        return {
+            "weak": half * rate,
+            "product": half @ half.T,
+            "wide": wide + 1,
+            "mean": count.mean(),
+            "no": None,
+        }
+
+    arguments = X.astype(jnp.bfloat16), X.astype(np.float64) / 3, X.astype(np.int64)
+    with jax.enable_x64(x64):
+        lazy, expected = ooc.jit(f)(*map(ooc.asarray, arguments), rate=0.5), jax.jit(f)(*arguments, rate=0.5)
+    (found,) = ooc.compute(lazy)
+    assert found.pop("no") is None
+    for name, value in found.items():
+        np.testing.assert_array_equal(value, np.asarray(expected[name]), strict=True)
+
+
+def test_a_weak_type_lasts_from_step_to_step(tmp_path):
+    def step(state):
+        return {"w": state["w"] * state["rate"], "rate": state["rate"] / 2}
+
+    start = {"w": X.astype(jnp.bfloat16), "rate": 0.5}
+    state = ooc.persist(ooc.jit(step)(ooc.save(tmp_path / "first.zarr", start)))
+    ooc.save(tmp_path / "second.zarr", ooc.jit(step)(state))
+    state = ooc.load(tmp_path / "second.zarr")
+    expected = jax.jit(step)(jax.jit(step)(jax.jit(step)(start)))
+    np.testing.assert_array_equal(ooc.jit(step)(state)["w"].compute(), np.asarray(expected["w"]), strict=True)
+    state["rate"] *= np.float32(2)
+    assert ooc.jit(step)(state)["w"].dtype == np.float32
+
+
+@pytest.mark.parametrize("memory", ["1MB", "4kB"])
+def test_an_operator_inside_is_lazy_at_any_size(memory):
+    w = np.random.default_rng(0).standard_normal((4, 300), np.float32)
+    op = ooc.operator(w, memory=memory)
+    gradient = jax.grad(lambda x, m: jnp.tanh(x @ m / 9).sum())
+    np.testing.assert_allclose(ooc.jit(gradient)(ooc.asarray(X), op), gradient(X, w), rtol=1e-4, atol=1e-5)
+    assert ooc.jit(gradient)(ooc.ones((10**9, 4), np.float32), op).shape == (10**9, 4)
+
+
+def test_a_recorder_inside_gets_an_entry_for_each_call(tmp_path):
+    with ooc.recorder(tmp_path / "run.zarr") as record:
+        f = ooc.jit(jax.grad(lambda x: record("squares", x**2).sum()))
+        for scale in (1, 2):
+            f(ooc.asarray(X) * scale)
+        with pytest.raises(NotImplementedError, match=r"ooc_record.*ooc\.save"):
+            f(ooc.ones((10**9, 4), np.float32))
+    np.testing.assert_array_equal(ooc.load(tmp_path / "run.zarr")["squares"], [X**2, 4 * X**2])
+
+
+def test_the_gradient_of_an_integer_is_float0():
+    _, gradient = ooc.jit(jax.grad(lambda x, i: x[i].sum(), (0, 1), allow_int=True))(X, np.arange(2))
+    assert (gradient.shape, gradient.dtype) == ((2,), jax.dtypes.float0)
+
+
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_keys_go_in_and_come_out(make_key):
+    def dropout(key, x):
+        key, own = jax.random.split(key)
+        return key, x * jax.random.bernoulli(own, 0.5, x.shape)
+
+    key, dropped = ooc.compute(*ooc.jit(dropout)(make_key(3), ooc.asarray(X)))
+    expected_key, expected = dropout(make_key(3), X)
+    assert key.dtype == expected_key.dtype and jnp.all(key == expected_key)
+    np.testing.assert_array_equal(dropped, expected)
+
+
+@pytest.mark.parametrize("static", [{"static_argnums": 1}, {"static_argnames": "axis"}])
+def test_one_trace_for_each_shape_and_static_value(static):
+    traces = []
+
+    @ooc.jit(**static)
+    def total(x, axis, scale=1):
+        traces.append(axis)
+        return x.sum(axis) * scale
+
+    for _ in range(2):
+        assert total(X, 0).shape == (4,)
+        assert total(X + 1, 1).shape == (3,)
+        assert total(X[:2], 1).shape == (2,)
+    assert traces == [0, 1, 1]
+    np.testing.assert_array_equal(total(X, axis=1, scale=2), 2 * X.sum(1))
+
+
+@dataclasses.dataclass(eq=False)
+class Model:
+    scale: float
+
+    @functools.partial(ooc.jit, static_argnums=0)
+    def apply(self, x):
+        return x * self.scale
+
+
+def test_a_change_to_anything_closed_over_is_noticed(monkeypatch):
+    host, device, settings, model = np.ones(4), jnp.ones(4), {"shift": 0.0}, Model(1.0)
+
+    def helper(x):
+        return x * SCALE + settings["shift"]
+
+    def plain(x):
+        return jnp.sum(helper(x) * host * device * model.scale + host.sum())
+
+    f = ooc.jit(jax.value_and_grad(plain))
+
+    def check():
+        assert float(f(X)[0]) == pytest.approx(float(plain(X)))
+        np.testing.assert_array_equal(model.apply(X), X * model.scale)
+
+    check()
+    host[0] = 5
+    check()
+    device = device * 3
+    check()
+    settings["shift"] = 7.0
+    check()
+    model.scale = 4.0
+    check()
+    monkeypatch.setitem(globals(), "SCALE", 9.0)
+    check()
+
+
+def test_a_change_under_a_custom_derivative_is_noticed():
+    slope, f = [1.0], jax.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), lambda _, g: (g * slope[0],))
+    gradient = ooc.jit(jax.grad(f))
+    assert float(gradient(0.0)) == 1
+    slope[0] = 3.0
+    assert float(gradient(0.0)) == 3
+
+
+def test_a_new_scalar_argument_gives_the_same_plan():
+    f = ooc.jit(lambda x, t: x * 2 + t)
+    assert len({ooc.explain(f(X, t)).stages[0].program for t in (1.0, 2.0, 3.0)}) == 1
+
+
+def test_a_lazy_result_keeps_the_small_arrays_that_it_was_given():
+    argument, closed = X.copy(), X.copy()
+    lazy = ooc.jit(lambda x: x + closed)(argument)
+    argument[:] = closed[:] = -1
+    np.testing.assert_array_equal(lazy, 2 * X)
+
+
+@pytest.mark.parametrize("options", [{}, {"device_memory": "1MB"}])
+def test_a_closed_over_lazy_array_is_refused_or_current(options):
+    w = ooc.asarray(X.copy())
+    for f in (lambda x: x * w, lambda x: jnp.dot(x, w.T), lambda x: w):
+        with pytest.raises(TypeError, match=r"closes over an ooc\.Array.*as an argument"):
+            ooc.jit(f)(X)
+    converted = ooc.jit(lambda x: x * np.asarray(w))
+    with ooc.config(**options):
+        converted(X)
+    w += 1
+    np.testing.assert_array_equal(converted(X), X * (X + 1))
+
+
+def looped(weights):
+    inner = jax.jit(lambda x: x * weights)
+    return lambda x: lax.fori_loop(0, 20, lambda _, x: jnp.sin(inner(x)), x)
+
+
+def test_a_loop_pickles_and_is_identified_by_its_hidden_constants():
+    x, weights = ooc.asarray(np.ones(2000, np.float32)), np.ones(2000, np.float32)
+    changed = np.where(np.arange(2000) == 1000, np.float32(2), weights)
+    first = ooc.jit(looped(weights))(x)
+    again, other = (ooc.jit(looped(w))(x) for w in (weights.copy(), changed))
+    assert first._node.kernel == again._node.kernel != other._node.kernel
+    np.testing.assert_allclose(pickle.loads(pickle.dumps(other)), looped(changed)(weights), rtol=1e-5)
+
+
+def test_effects_happen_once_during_the_call():
+    seen = []
+
+    def f(x):
+        jax.debug.callback(lambda total: seen.append(float(total)), x.sum())
+        return x
+
+    ooc.jit(f)(ooc.asarray(X)).compute()
+    assert seen == [X.sum()]
+
+
+def test_a_jitted_function_can_be_called_in_another():
+    inner = ooc.jit(lambda x: jnp.sum(x**2))
+    np.testing.assert_array_equal(ooc.jit(jax.grad(lambda x: inner(x) + inner(X)))(ooc.asarray(X)), 2 * X)
+    with pytest.raises(TypeError, match=r"ooc\.jit\(jax\.grad\(f\)\)"):
+        jax.grad(ooc.jit(lambda x, w: (x * w).sum()))(X, ooc.asarray(X))
+
+
+@pytest.mark.parametrize(
+    ("f", "words"),
+    [
+        (lambda x: jnp.fft.fft(x), "fft.*map_tiles"),
+        (lambda x: jax.random.normal(jax.random.key(0), x.shape), r"random_bits.*ooc\.random"),
+        (jax.jit(lambda x: jnp.linalg.cholesky(x)), r"cholesky.*ooc\.linalg"),
+        (lambda x: lax.while_loop(lambda x: x.sum() < 9, jnp.exp, x), "while.*in Python"),
+    ],
+)
+def test_an_unsupported_primitive_on_a_large_value_is_named_with_its_line(f, words):
+    with pytest.raises(NotImplementedError, match=words) as caught:
+        ooc.jit(f)(ooc.ones((200_000, 200_000), np.float32))
+    assert f"test_jit.py:{inspect.unwrap(f).__code__.co_firstlineno}," in str(caught.value)
+
+
+def test_an_unused_unsupported_primitive_does_no_harm():
+    assert ooc.jit(lambda x: (jnp.fft.fft(x), x.sum(0))[1])(ooc.ones((200_000, 99), np.float32)).shape == (
+        99,
+    )
+
+
+def test_bad_arguments_are_named():
+    with pytest.raises(TypeError, match=r"args\[0\]\['name'\] is a str.*static_argnums"):
+        ooc.jit(lambda tree: tree)({"name": "text"})
+    with pytest.raises(ValueError, match="not hashable"):
+        ooc.jit(lambda x: x, static_argnums=0)([1])
+    with pytest.raises(ValueError, match="static_argnames"):
+        ooc.jit(lambda x: x, static_argnames="y")
+    with pytest.raises(ValueError, match="static_argnums"):
+        ooc.jit(lambda x: x, static_argnums=1)
+    with pytest.raises(TypeError, match="takes a function"):
+        ooc.jit(3)

@@ -1,0 +1,184 @@
+"""Storing to, and reading back from, a real S3 server on loopback."""
+
+import json
+import threading
+import time
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import zarr
+
+import ooc
+from ooc.blocks.io.remote import Remote
+from ooc.blocks.transactions import locks
+from tests.support.interrupting import MEMORY, X, ctrl_c_at_checkpoint, double, run
+
+obstore = pytest.importorskip("obstore")
+
+SMALL = X[:6, :4]
+
+
+@pytest.mark.parametrize("values", [SMALL, SMALL[0, 0]], ids=["matrix", "scalar"])
+def test_overwrites_of_its_own_source(values, bucket, tmp_path):
+    tensorstore = pytest.importorskip("tensorstore")
+    url, layout = f"{bucket.url}/a/x.zarr", {"chunks": 2, "shards": 4, "compressor": "zstd"}
+    x = ooc.asarray(values).store(url, **layout)
+    count = len(bucket.listing())
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        x.store(url)
+    for step in (1, 2):
+        old, x = x, (x * 2).store(url, overwrite=True, **layout)
+        copy = bucket.download(tmp_path / str(step)) / "a/x.zarr"
+        theirs = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{copy}/"}).result().read().result()
+        for found in (x.compute(), zarr.open_array(copy)[...], theirs):
+            np.testing.assert_array_equal(found, values * 2**step)
+        assert len(bucket.listing()) == count
+        with pytest.raises(OSError, match=r"x\.zarr"):
+            old.compute()
+
+
+@pytest.mark.parametrize("failing", ["/1/0", "zarr.json"])
+def test_a_failed_upload_leaves_the_previous_version(failing, bucket, service):
+    url = f"{bucket.url}/x.zarr"
+
+    def attempt(values):
+        service.hook = lambda method, path: method == "PUT" and path.endswith(failing) and "403 Forbidden"
+        with pytest.raises(PermissionError):
+            ooc.asarray(values).store(url, chunks=(3, 4), overwrite=True)
+        service.hook = None
+
+    attempt(SMALL)
+    assert "x.zarr/zarr.json" not in bucket.listing()
+    ooc.asarray(SMALL).store(url)
+    attempt(-SMALL)
+    np.testing.assert_array_equal(ooc.open(url).compute(), SMALL)
+    ooc.asarray(SMALL).store(url, overwrite=True)
+    assert bucket.listing() == ["x.zarr/0/0", "x.zarr/zarr.json"]
+
+
+def test_uploads_are_retried_and_metadata_goes_last(bucket, service):
+    puts = []
+
+    def fail_once(method, path):
+        if method == "PUT":
+            puts.append(path)
+            return puts.count(path) == 1 and "503 Slow Down"
+
+    service.hook = fail_once
+    stored = ooc.asarray(SMALL).store(f"{bucket.url}/x.zarr", chunks=3)
+    np.testing.assert_array_equal(stored.compute(), SMALL)
+    assert puts[-1].endswith("zarr.json")
+    assert len(puts) == 2 * len(set(puts))
+
+
+def test_slow_requests_overlap(bucket, service):
+    waiting, most, lock = [], {"GET": 0, "PUT": 0}, threading.Lock()
+
+    def delay(method, path):
+        if "/c/" in path and method in most:
+            with lock:
+                waiting.append(path)
+                most[method] = max(most[method], len(waiting))
+            time.sleep(0.2)
+            with lock:
+                waiting.remove(path)
+
+    service.hook = delay
+    stored = ooc.asarray(SMALL).store(f"{bucket.url}/x.zarr", chunks=(1, 4))
+    np.testing.assert_array_equal(stored.compute(), SMALL)
+    assert min(most.values()) > 1, most
+
+
+@pytest.mark.parametrize("layout", [{}, {"shards": (6, 4), "compressor": "zstd"}], ids=["plain", "sharded"])
+def test_failed_reads_are_retried_then_raised_and_never_fill(layout, bucket, service, tmp_path):
+    url, faults = f"{bucket.url}/x.zarr", []
+    ooc.asarray(SMALL).store(url, chunks=(3, 4), **layout)
+    # Without ooc's attribute an absent chunk is legal, so a failure could pass for one.
+    metadata = json.loads(Remote(f"{url}/zarr.json", bucket.options).get())
+    bucket.put("x.zarr/zarr.json", json.dumps(metadata | {"attributes": {}}))
+    quick = {"max_retries": 2, "backoff": {"init_backoff": timedelta(milliseconds=1)}}
+    x = ooc.open(url, storage_options=bucket.options | {"retry_config": quick})
+    service.hook = lambda method, path: path.endswith("c/0/0") and faults and faults.pop()
+
+    faults[:] = ["503 Slow Down", "500 Internal Error"]
+    np.testing.assert_array_equal(x.compute(), SMALL)
+    assert not faults
+    for status, error in [("503 Slow Down", OSError), ("403 Forbidden", PermissionError)]:
+        faults[:] = [status] * 100
+        with pytest.raises(error, match="c/0/0") as caught:
+            x.store(tmp_path / "copy.zarr")
+        assert not isinstance(caught.value, ooc.CorruptDataError | FileNotFoundError)
+        assert not (tmp_path / "copy.zarr").exists()
+
+
+@pytest.mark.parametrize("harmed", [False, True])
+def test_resuming(harmed, bucket, tmp_path):
+    url = f"{bucket.url}/y.zarr"
+    with ctrl_c_at_checkpoint(lambda facts: facts["tasks"] > 1):
+        run(double, url, chunks=(16, 48))
+    if harmed:
+        bucket.put("y.zarr/c/0/0", bytes(16 * 48 * 4 + 4))
+    result, read = run(double, url, chunks=(16, 48))
+    np.testing.assert_array_equal(result, X * 2)
+    assert (read == X.size) == harmed
+    assert list((tmp_path / "scratch").iterdir()) == []
+
+
+def test_claims_of_other_writers(bucket):
+    url, x = f"{bucket.url}/x.zarr", ooc.asarray(SMALL)
+    elsewhere = {"host": "other-machine", "pid": 77, "renewed": time.time()}
+    bucket.put("x.zarr/.ooc-writer", json.dumps(elsewhere))
+    with pytest.raises(BlockingIOError, match="77 on other-machine"):
+        x.store(url)
+    for dead in (
+        elsewhere | {"renewed": time.time() - 100},
+        elsewhere | locks.this_process() | {"started": 0},
+    ):
+        bucket.put("x.zarr/.ooc-writer", json.dumps(dead))
+        x.store(url, overwrite=True)
+        assert len(bucket.listing()) == 2
+
+
+def test_a_writer_that_lost_its_claim_cannot_commit(bucket, service):
+    def take_over(method, path):
+        if method == "PUT" and path.endswith("c/0/0"):
+            Remote(f"{bucket.url}/x.zarr/.ooc-writer", bucket.options).put(b'{"id": "other", "pid": 5}')
+
+    service.hook = take_over
+    with pytest.raises(BlockingIOError):
+        ooc.asarray(SMALL).store(f"{bucket.url}/x.zarr")
+    assert "x.zarr/zarr.json" not in bucket.listing()
+
+
+def test_refusals(bucket, service):
+    keys = ["documents/2024/1", "file"]
+    for key in keys:
+        bucket.put(key, b"mine")
+    for name in ("documents", "file"):
+        with pytest.raises(FileExistsError):
+            ooc.asarray(SMALL).store(f"{bucket.url}/{name}", overwrite=True)
+    for url in (f"{bucket.url}/x.npy", f"{service.endpoint}/x.zarr"):
+        with pytest.raises(ValueError, match=r"Only Zarr|only be read"), ooc.config(storage_options={}):
+            ooc.asarray(SMALL).store(url, storage_options=bucket.options if url.startswith("s3") else None)
+    assert bucket.listing() == keys
+
+
+def test_saved_trees(bucket):
+    url = f"{bucket.url}/t.zarr"
+    tree = ooc.save(url, {"c": SMALL, "n": 1})
+    for _ in range(2):
+        tree = ooc.save(url, {name: x * 2 for name, x in tree.items()}, overwrite=True)
+        assert len(bucket.listing()) == 5
+    np.testing.assert_array_equal(ooc.load(url)["c"].compute(), SMALL * 4)
+
+
+def test_spills_in_a_bucket(bucket, service, tmp_path):
+    paths = []
+    service.hook = lambda method, path: paths.append(path)
+    y = ooc.cumsum(ooc.asarray(X), 0)[::-1].store(
+        tmp_path / "y.zarr", memory=MEMORY, scratch=f"{bucket.url}/tmp"
+    )
+    np.testing.assert_allclose(y.compute(), np.cumsum(X, 0)[::-1], atol=1e-3)
+    assert any("/tmp/.ooc-scratch-" in path for path in paths)
+    assert bucket.listing() == []

@@ -1,0 +1,179 @@
+"""Tiles large enough for the CPU's fast routes: BLAS, and reads that bypass the page cache."""
+
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import ooc
+from ooc.blocks.io import uncached
+from ooc.blocks.io.places import LocalBlob
+from ooc.ops.products import blas
+from ooc.scheduler.runtime import compiler
+from tests.support.measuring import whole_numbers
+
+
+@pytest.fixture
+def gemm_calls(monkeypatch):
+    """The arguments of each call of BLAS, which is used however few threads the tests give it."""
+    if not blas._gemm(np.dtype("f4")):
+        pytest.skip("NumPy's BLAS has no symbol that ooc knows")
+    calls, gemm = [], blas._gemm
+    monkeypatch.setattr(blas, "_runs_at_full_speed", lambda: True)
+    monkeypatch.setattr(blas, "_gemm", lambda dtype: lambda *args: (calls.append(args), gemm(dtype)(*args)))
+    monkeypatch.setattr(compiler, "KERNELS", compiler.KernelCache())
+    with ooc.config(device="cpu"):
+        yield calls
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("spec", ["ik,kj->ij", "ki,kj->ij", "ik,jk->ij", "ki,jk->ji"])
+def test_ragged_products_in_every_layout(gemm_calls, stored, spec, dtype):
+    sizes = {"i": 601, "j": 530, "k": 1100}
+    a, b = (
+        whole_numbers([sizes[x] for x in axes], dtype, seed) for seed, axes in enumerate(spec[:5].split(","))
+    )
+    product = ooc.einsum(spec, stored(a, (400, 400)), stored(b, (400, 400)))
+    found = product.persist(memory=np.dtype(dtype).itemsize * 3 * 10**6).compute()
+    np.testing.assert_array_equal(found, np.einsum(spec, a, b, optimize=True), strict=True)
+    assert len(gemm_calls) > 1
+    assert sum(math.prod(call[3:6]) for call in gemm_calls) == math.prod(sizes.values())
+
+
+@pytest.mark.parametrize("memory", ["6MB", "9MB", "14MB"])
+def test_ragged_tiles_with_several_axes_in_a_role(gemm_calls, stored, memory):
+    a, b = whole_numbers((23, 37, 29, 41)), whole_numbers((29, 41, 301), seed=1)
+    x, y = stored(a, (16, 20, 16, 25)), stored(b, (16, 25, 160))
+    product = ooc.einsum("hikl,klj->hij", x, y)
+    found = ooc.compute(product.max(0), ooc.einsum("hikl,hikl->hi", x, x), memory=memory)
+    np.testing.assert_array_equal(found[0], np.tensordot(a, b).max(0))
+    np.testing.assert_array_equal(found[1], (a * a).sum((2, 3)))
+    assert len(gemm_calls) > 1
+
+
+@pytest.mark.parametrize(
+    ("spec", "shapes"),
+    [
+        ("bik,bkj->bij", [(3, 260, 270), (3, 270, 280)]),
+        ("ibk,jkb->ibj", [(260, 3, 270), (280, 270, 3)]),
+        ("hikl,ljk->ihj", [(20, 15, 16, 17), (17, 280, 16)]),
+    ],
+)
+def test_stacks_and_several_axes(gemm_calls, spec, shapes):
+    a, b = (whole_numbers(shape, seed=seed) for seed, shape in enumerate(shapes))
+    np.testing.assert_array_equal(ooc.einsum(spec, a, b).compute(), np.einsum(spec, a, b, optimize=True))
+    assert gemm_calls
+
+
+def test_products_that_share_a_kernel_keep_their_own_totals(gemm_calls):
+    a, b = whole_numbers((300, 300)), whole_numbers((300, 300), "f2", seed=1)
+    x, y = ooc.asarray(a), ooc.asarray(b)
+    found = ooc.compute(x @ x.T, (x.T + 1) @ x - x @ y, y.T @ y)
+    halves = (b.T.astype("f4") @ b).astype("f2")
+    for ours, theirs in zip(found, (a @ a.T, (a.T + 1) @ a - a @ b, halves), strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+    assert len(gemm_calls) >= 3
+
+
+def test_transposed_operands_are_not_copied(gemm_calls):
+    a = whole_numbers((300, 310))
+    np.testing.assert_array_equal((ooc.asarray(a).T @ ooc.asarray(a.T.copy()).T).compute(), a.T @ a)
+    assert [call[1:3] for call in gemm_calls] == [(blas._TRANSPOSED, blas._TRANSPOSED)]
+
+
+def test_ctrl_c_during_a_product_stays_ctrl_c(gemm_calls, monkeypatch):
+    def slow_product(*_):
+        time.sleep(0.2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    monkeypatch.setattr(blas, "_gemm", lambda _: slow_product)
+    with pytest.raises(KeyboardInterrupt):
+        (ooc.asarray(whole_numbers((300, 300))) @ whole_numbers((300, 300), seed=1)).compute()
+    assert not [thread for thread in threading.enumerate() if thread.name.startswith("ooc-")]
+
+
+FORKS = """
+import os, threading, time
+import numpy as np, ooc
+from ooc.ops.products import blas
+
+def fork():
+    if (child := os.fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+
+blas._runs_at_full_speed = lambda: True
+a, tiny = ooc.asarray(np.ones((1500, 1500), "f4")), np.full((512, 512), 1e-40, "f4")
+job = threading.Thread(target=lambda: [(a @ a).compute(device="cpu") for _ in range(3)])
+job.start()
+while job.is_alive():
+    fork()
+    time.sleep(0.02)
+fork()
+identity = np.eye(512, dtype="f4")
+assert ((ooc.asarray(tiny) @ identity).compute(device="cpu") == tiny).all()
+assert (tiny @ identity == tiny).all()
+"""
+
+
+def test_a_fork_neither_hangs_blas_nor_changes_numpys_subnormals(gemm_calls):
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2", "JAX_PLATFORMS": "cpu"}
+    subprocess.run([sys.executable, "-W", "ignore", "-c", FORKS], check=True, timeout=120, env=environment)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i1", "?", "c8", "f2"])
+def test_stacks_of_tiny_matrices(dtype):
+    a, b = whole_numbers((100, 3, 4), dtype), whole_numbers((100, 5, 4), dtype, seed=1)
+    np.testing.assert_array_equal((ooc.asarray(a) @ ooc.asarray(b).mT).compute(), a @ b.mT, strict=True)
+
+
+@pytest.fixture
+def cold_file(tmp_path, monkeypatch):
+    """An open file that seems never to be cached, and its bytes."""
+    if not uncached._SUPPORTED:
+        pytest.skip("needs Linux")
+    data, path = np.random.default_rng(0).integers(256, size=3 * 2**20, dtype="u1"), tmp_path / "x"
+    data.tofile(path)
+    monkeypatch.setattr(uncached, "_is_cached", lambda *_: False)
+    monkeypatch.setattr(uncached, "_slow_reads", uncached.Counter())
+    with LocalBlob(str(path)) as blob:
+        if not uncached.read_uncached(blob.fd, 0, np.empty(2**21, "u1")):
+            pytest.skip("this file system has no direct reads")
+        yield blob, data
+
+
+@pytest.mark.parametrize("offset", [0, 3, 128, 4095, 4096])
+@pytest.mark.parametrize("place", [0, 64, 4090])
+def test_direct_reads_at_any_alignment(cold_file, offset, place):
+    (blob, data), memory = cold_file, np.zeros(2**21 + 2**14, "u1")
+    start = -memory.ctypes.data % 4096 + place
+    out = memory[start : start + 2**21 + 5]
+    blob.read_into(offset, out)
+    np.testing.assert_array_equal(out, data[offset : offset + len(out)])
+    assert not memory[:start].any() and not memory[start + len(out) :].any()
+
+
+@pytest.mark.parametrize("lacking", [1, 5000, 2**20])
+def test_direct_reads_notice_a_short_file(cold_file, lacking):
+    blob, data = cold_file
+    with pytest.raises(ooc.CorruptDataError, match="truncated"):
+        blob.read_into(len(data) - 2**21 + lacking, np.empty(2**21, "u1"))
+
+
+def test_a_slow_disk_goes_back_to_the_cache(cold_file, monkeypatch):
+    monkeypatch.setattr(uncached, "_SLOW_BYTES_PER_SECOND", float("inf"))
+    direct = [bool(uncached.read_uncached(cold_file[0].fd, 0, np.empty(2**21, "u1"))) for _ in range(20)]
+    assert direct[0] and not any(direct[10:])
+
+
+@pytest.mark.skipif(not uncached._SUPPORTED, reason="needs Linux")
+def test_cached_bytes_come_from_the_cache(tmp_path):
+    (tmp_path / "x").write_bytes(os.urandom(2**21))
+    with LocalBlob(str(tmp_path / "x")) as blob:
+        assert not uncached.read_uncached(blob.fd, 0, np.empty(2**21, "u1"))
