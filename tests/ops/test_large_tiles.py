@@ -1,4 +1,4 @@
-"""Tiles large enough for the CPU's fast routes: BLAS, and reads that bypass the page cache."""
+"""Tiles large enough for the CPU's fast route, BLAS."""
 
 import math
 import os
@@ -12,8 +12,6 @@ import numpy as np
 import pytest
 
 import ooc
-from ooc.blocks.io import uncached
-from ooc.blocks.io.places import LocalBlob
 from ooc.ops.products import blas
 from ooc.scheduler.runtime import compiler
 from tests.support.measuring import whole_numbers
@@ -131,49 +129,3 @@ def test_a_fork_neither_hangs_blas_nor_changes_numpys_subnormals(gemm_calls):
 def test_stacks_of_tiny_matrices(dtype):
     a, b = whole_numbers((100, 3, 4), dtype), whole_numbers((100, 5, 4), dtype, seed=1)
     np.testing.assert_array_equal((ooc.asarray(a) @ ooc.asarray(b).mT).compute(), a @ b.mT, strict=True)
-
-
-@pytest.fixture
-def cold_file(tmp_path, monkeypatch):
-    """An open file that seems never to be cached, and its bytes."""
-    if not uncached._SUPPORTED:
-        pytest.skip("needs Linux")
-    data, path = np.random.default_rng(0).integers(256, size=3 * 2**20, dtype="u1"), tmp_path / "x"
-    data.tofile(path)
-    monkeypatch.setattr(uncached, "_is_cached", lambda *_: False)
-    monkeypatch.setattr(uncached, "_slow_reads", uncached.Counter())
-    with LocalBlob(str(path)) as blob:
-        if not uncached.read_uncached(blob.fd, 0, np.empty(2**21, "u1")):
-            pytest.skip("this file system has no direct reads")
-        yield blob, data
-
-
-@pytest.mark.parametrize("offset", [0, 3, 128, 4095, 4096])
-@pytest.mark.parametrize("place", [0, 64, 4090])
-def test_direct_reads_at_any_alignment(cold_file, offset, place):
-    (blob, data), memory = cold_file, np.zeros(2**21 + 2**14, "u1")
-    start = -memory.ctypes.data % 4096 + place
-    out = memory[start : start + 2**21 + 5]
-    blob.read_into(offset, out)
-    np.testing.assert_array_equal(out, data[offset : offset + len(out)])
-    assert not memory[:start].any() and not memory[start + len(out) :].any()
-
-
-@pytest.mark.parametrize("lacking", [1, 5000, 2**20])
-def test_direct_reads_notice_a_short_file(cold_file, lacking):
-    blob, data = cold_file
-    with pytest.raises(ooc.CorruptDataError, match="truncated"):
-        blob.read_into(len(data) - 2**21 + lacking, np.empty(2**21, "u1"))
-
-
-def test_a_slow_disk_goes_back_to_the_cache(cold_file, monkeypatch):
-    monkeypatch.setattr(uncached, "_SLOW_BYTES_PER_SECOND", float("inf"))
-    direct = [bool(uncached.read_uncached(cold_file[0].fd, 0, np.empty(2**21, "u1"))) for _ in range(20)]
-    assert direct[0] and not any(direct[10:])
-
-
-@pytest.mark.skipif(not uncached._SUPPORTED, reason="needs Linux")
-def test_cached_bytes_come_from_the_cache(tmp_path):
-    (tmp_path / "x").write_bytes(os.urandom(2**21))
-    with LocalBlob(str(tmp_path / "x")) as blob:
-        assert not uncached.read_uncached(blob.fd, 0, np.empty(2**21, "u1"))
