@@ -17,7 +17,15 @@ __all__ = ["Generator", "default_rng"]
 
 
 class Generator:
-    """Like `numpy.random.Generator`, with a stream of its own and results that take no storage."""
+    """Like `numpy.random.Generator`, with a stream of its own and results that take no storage.
+
+    Args:
+        seed: As for `default_rng`.
+
+    Example:
+        >>> ooc.random.Generator(0).random((10**6, 10**6)).shape
+        (1000000, 1000000)
+    """
 
     def __init__(self, seed: Any = None) -> None:
         if isinstance(seed, np.random.Generator):
@@ -30,15 +38,44 @@ class Generator:
         return Array(draw(distribution, seed, shape, dtype, *limits))
 
     def random(self, size: Any = None, dtype: DTypeLike = np.float64) -> Array:
-        """Floats from the uniform distribution on [0, 1)."""
+        """Floats from the uniform distribution on [0, 1).
+
+        Args:
+            size: The shape. By default, no axes.
+            dtype: float32 or float64.
+
+        Example:
+            >>> x = ooc.random.default_rng(0).random(100, np.float32)
+            >>> bool(x.min() >= 0), bool(x.max() < 1)
+            (True, True)
+        """
         return self._draw("random", _shape(size), _float_type(dtype))
 
     def standard_normal(self, size: Any = None, dtype: DTypeLike = np.float64) -> Array:
-        """Floats from the normal distribution with mean 0 and variance 1."""
+        """Floats from the normal distribution with mean 0 and variance 1.
+
+        Args:
+            size: The shape. By default, no axes.
+            dtype: float32 or float64.
+
+        Example:
+            >>> round(float(ooc.random.default_rng(0).standard_normal(10_000).std()), 1)
+            1.0
+        """
         return self._draw("standard_normal", _shape(size), _float_type(dtype))
 
     def uniform(self, low: Any = 0.0, high: Any = 1.0, size: Any = None) -> Array:
-        """Floats from the uniform distribution on [low, high)."""
+        """Floats from the uniform distribution on [low, high).
+
+        Args:
+            low: The lower end: a number or an array, which may be lazy.
+            high: The upper end, likewise.
+            size: The shape. By default, that of the parameters broadcast together.
+
+        Example:
+            >>> ooc.random.default_rng(0).uniform([1, 5], [2, 6]).astype(int).tolist()
+            [1, 5]
+        """
         if _at_hand(low, high):
             with np.errstate(all="ignore"):
                 width = np.subtract(high, low, dtype=np.float64)
@@ -50,7 +87,17 @@ class Generator:
         return start + (stop - start) * self.random(_shape(size, start.shape, stop.shape))
 
     def normal(self, loc: Any = 0.0, scale: Any = 1.0, size: Any = None) -> Array:
-        """Floats from the normal distribution with mean `loc` and standard deviation `scale`."""
+        """Floats from the normal distribution with mean `loc` and standard deviation `scale`.
+
+        Args:
+            loc: A number or an array, which may be lazy.
+            scale: Likewise, and not negative.
+            size: The shape. By default, that of the parameters broadcast together.
+
+        Example:
+            >>> round(float(ooc.random.default_rng(0).normal(5, 2, 10_000).mean()))
+            5
+        """
         if _at_hand(scale) and np.any(np.less(scale, 0)):
             raise ValueError("scale < 0")
         mean, deviation = _parameter(loc), _parameter(scale)
@@ -64,7 +111,20 @@ class Generator:
         dtype: DTypeLike = np.int64,
         endpoint: bool = False,
     ) -> Array:
-        """Integers from `low` up to `high`, which is left out unless `endpoint`; or from 0 up to `low`."""
+        """Integers from `low` up to `high`, which is left out unless `endpoint`; or from 0 up to `low`.
+
+        Args:
+            low: The lowest value: an integer or an array. A lazy one is computed at once.
+            high: The upper end, likewise.
+            size: The shape. By default, that of the parameters broadcast together.
+            dtype: An integer type, or bool.
+            endpoint: Whether `high` itself may be drawn.
+
+        Example:
+            >>> dice = ooc.random.default_rng(0).integers(1, 6, 1000, endpoint=True)
+            >>> int(dice.min()), int(dice.max())
+            (1, 6)
+        """
         dtype = np.dtype(dtype)
         if dtype.kind not in "biu":
             raise TypeError(f"Unsupported dtype {dtype} for integers")
@@ -84,7 +144,17 @@ class Generator:
 
 
 def default_rng(seed: Any = None) -> Generator:
-    """A `Generator` from an integer, a sequence of them or a `SeedSequence`; from fresh entropy if None."""
+    """A `Generator` of lazy random arrays.
+
+    Args:
+        seed: An integer, a sequence of them, a `SeedSequence` or a NumPy generator to draw one from.
+            None takes fresh entropy, and a `Generator` is returned as it is.
+
+    Example:
+        >>> first, again = (ooc.random.default_rng(7).random(5) for _ in range(2))
+        >>> ooc.array_equal(first, again)
+        True
+    """
     return seed if isinstance(seed, Generator) else Generator(seed)
 
 

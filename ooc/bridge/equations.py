@@ -16,6 +16,7 @@ from jax.extend.core import jaxprs_in_params
 
 from ooc.blocks.boxes import Shape
 from ooc.blocks.dtypes import checked_dtype
+from ooc.bridge import compat
 from ooc.graph import Node
 
 Equation = Any
@@ -85,7 +86,7 @@ def user_line(callers: Sequence[Equation]) -> str:
     """Where the user wrote the last of `callers`, each of which stands in the body of the one before."""
     stacks = [e.source_info.traceback.frames for e in callers if e.source_info.traceback is not None]
     # JAX reuses the trace of a nested jit, so the frames outside that trace may be of an earlier call.
-    own = [itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, s) for s in stacks]
+    own = [compat.frames_within_trace(stack) for stack in stacks]
     for frame in itertools.chain(*reversed(own), *stacks[:1]):
         if not is_library(frame.file_name):
             return f"{frame.file_name}:{frame.line_num}"

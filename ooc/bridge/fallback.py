@@ -14,6 +14,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from ooc import graph
+from ooc.bridge import compat
 from ooc.bridge.equations import Equation, bytes_of, is_key, nested, node_type, values_of
 from ooc.graph import Node
 from ooc.jobs import compute as jobs
@@ -84,10 +85,7 @@ def export(equation: Equation) -> InJax | None:
     fingerprint = hashlib.sha256(code.encode()).hexdigest()
     inner = [bytes_of(aval) for e in nested(equation) for aval in values_of(e)]
     working = sum(map(bytes_of, values_of(equation))) + 2 * max(inner, default=0)
-    # The derivative is the one part that does not pickle.
-    return InJax(
-        equation.primitive.name, fingerprint, (), working, dataclasses.replace(exported, _get_vjp=None)
-    )
+    return InJax(equation.primitive.name, fingerprint, (), working, compat.without_derivative(exported))
 
 
 def lazily(kernel: InJax, operands: Sequence[Node]) -> list[Node]:

@@ -50,7 +50,16 @@ def jit(
 
     A call reads nothing. It returns the function's pytree with lazy arrays of JAX's types as leaves, to be
     given to `ooc.compute`, `persist` or `save`. Transformations go inside: `ooc.jit(jax.grad(loss))`.
-    Static arguments are as in `jax.jit`.
+
+    Args:
+        fun: The function. Without it, the result is a decorator.
+        static_argnums: The positions of arguments that are hashable values and not arrays, as in `jax.jit`.
+        static_argnames: The names of such arguments.
+
+    Example:
+        >>> gradient = ooc.jit(jax.grad(lambda x: jnp.sum(x**2)))
+        >>> gradient(ooc.arange(3.0)).compute()
+        array([0., 2., 4.], dtype=float32)
     """
     if fun is None:
         return functools.partial(jit, static_argnums=static_argnums, static_argnames=static_argnames)

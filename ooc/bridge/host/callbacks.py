@@ -15,6 +15,8 @@ from jax.experimental import io_callback
 from jax.extend.core import Primitive, no_effects
 from jax.interpreters import mlir
 
+from ooc.bridge import compat
+
 HostFunction = Callable[[np.ndarray], Sequence[np.ndarray]]
 
 
@@ -28,8 +30,7 @@ def effects(ordered: bool) -> Any:
 
 def spans_devices(context: Any) -> bool:
     """Whether the program being lowered runs on several devices."""
-    axes = context.module_context.axis_context
-    return bool((axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", 1)) > 1)
+    return compat.device_count(context) > 1
 
 
 def lower(context: Any, operand: Any, function: HostFunction, *, ordered: bool) -> Any:

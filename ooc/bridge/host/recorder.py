@@ -4,7 +4,6 @@ import functools
 import math
 import os
 import threading
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
@@ -19,6 +18,7 @@ from ooc.blocks.boxes import Shape
 from ooc.blocks.dtypes import checked_dtype
 from ooc.blocks.formats.zarr.encoding import Encoding
 from ooc.blocks.transactions.targets import Target
+from ooc.bridge import compat
 from ooc.bridge.host import callbacks
 from ooc.jobs.store import open_target, suffix_of
 from ooc.namespace.save_load import describe
@@ -85,7 +85,17 @@ class Recorder:
         self._failure: BaseException | None = None
 
     def __call__(self, name: str, value: Value) -> Value:
-        """Append `value` to the array `name`, and return it."""
+        """Append `value` to the array `name`, and return it.
+
+        Args:
+            name: The array's key in the recording. All its entries have one shape and type.
+            value: A JAX or NumPy array, or a number.
+
+        Example:
+            >>> with ooc.recorder("losses.zarr") as record:
+            ...     record("loss", 0.5)
+            0.5
+        """
         self._require_open(name)
         if not isinstance(name, str):
             raise TypeError(f"record takes a name and then a value, but its name is a {type(name).__name__}.")
@@ -167,8 +177,20 @@ def recorder(path: str | os.PathLike[str], *, overwrite: bool = False, **options
     In `with ooc.recorder(path) as record:`, each `record("name", value)` appends one entry to the array
     `name` and returns `value`. Under `vmap` the whole batch is one entry. When the block ends normally
     the recording is committed, and `ooc.load(path)` gives a dict of the entries stacked along a first axis.
+
+    Args:
+        path: Where the recording goes: a Zarr group, local or in a bucket.
+        overwrite: Whether to replace what is at `path`.
+        **options: As for `ooc.config`. The entries' buffers take half of `memory`, and 64 MiB at most.
+
+    Example:
+        >>> with ooc.recorder("run.zarr") as record:
+        ...     _ = jax.lax.scan(lambda x, _: (record("x", x) * 2, None), 1, length=3)
+        >>> ooc.load("run.zarr")["x"].tolist()
+        [1, 2, 4]
     """
     chosen = resolve(options)
+    _check_jax()
     target = open_target(path, overwrite, chosen, group=True)
     if suffix_of(path) == ".npy":
         raise ValueError(f"{target.name!r} is a .npy file, but a recording is a group. Use a .zarr path.")
@@ -205,9 +227,14 @@ def _split(trace: Any, x: Any, **parameters: Any) -> Any:
     # Differentiating a scan moves whatever is the same in each turn out of the loop, effects included,
     # which would leave one entry for all turns. Only the caller tells that use of partial evaluation
     # from the one that separates the forward pass, where the entry must not be held back.
-    if any(frame.f_code.co_name == "_scan_known_hoisting" for frame, _ in traceback.walk_stack(None)):
+    if compat.is_hoisting_from_scan():
         x = trace.instantiate_const(x)
     return trace.default_process_primitive(_record, [x], parameters)
+
+
+@functools.cache
+def _check_jax() -> None:
+    compat.check_stays_in_scan(_record, functools.partial(_record.bind, recorder=None, name=""))
 
 
 @functools.cache

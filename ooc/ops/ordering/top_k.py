@@ -112,6 +112,17 @@ def top_k(x: Operand, k: int, /, *, axis: int = -1, mode: str = "largest") -> To
     """The `k` largest or "smallest" values along `axis` and their indices, best first.
 
     Of equal values the first comes first, and NaN counts as the greatest. No lane has to fit in memory.
+
+    Args:
+        x: An array of real numbers.
+        k: How many values to keep, at most the length of `axis`.
+        axis: The axis to search. In the results it has length `k`.
+        mode: "largest" or "smallest".
+
+    Example:
+        >>> values, indices = ooc.top_k(ooc.asarray([3, 9, 1, 9]), 3)
+        >>> values.tolist(), indices.tolist()
+        ([9, 9, 3], [1, 3, 0])
     """
     x, k = as_node(x), operator.index(k)
     axis = normalize_axis_index(axis, x.ndim)

@@ -1,0 +1,98 @@
+"""Every use of a name that JAX keeps private, each with a check that it still means what ooc assumes.
+
+A check runs when its feature is first used, so that a change in JAX stops that feature alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import itertools
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+# Part of the name of each function through which JAX starts to trace.
+_TRACING_FUNCTION = "trace_to_jaxpr"
+# The function that moves the steps that are the same in each turn out of a scan. Later releases have none.
+_HOISTING_FUNCTION = "_scan_known_hoisting"
+# The field of an exported function that holds its derivative.
+_DERIVATIVE_FIELD = "_get_vjp"
+
+
+def _require(holds: bool, assumption: str) -> None:
+    if not holds:
+        raise RuntimeError(
+            f"ooc relies on a detail that jax {jax.__version__} has changed: {assumption}. "
+            "Install an earlier release of JAX, or a later one of ooc, and please report it."
+        )
+
+
+def without_derivative(exported: jax.export.Exported) -> jax.export.Exported:
+    """`exported` without the one part of it that does not pickle."""
+    names = {field.name for field in dataclasses.fields(exported)}
+    _require(_DERIVATIVE_FIELD in names, f"jax.export.Exported has a field {_DERIVATIVE_FIELD}")
+    cleared: dict[str, Any] = {_DERIVATIVE_FIELD: None}
+    return dataclasses.replace(exported, **cleared)
+
+
+def cache_weakly(*types: type) -> None:
+    """Keep JAX's cache of result types from holding a primitive's parameters of these types for ever."""
+    weak_types: Any = getattr(jax._src.util, "weakref_cache_key_types", None)
+    _require(isinstance(weak_types, set), "jax._src.util.weakref_cache_key_types is a set")
+    weak_types.update(types)
+
+
+def device_count(context: Any) -> int:
+    """On how many devices the program of a lowering rule's `context` runs."""
+    axes = context.module_context.axis_context
+    count: Any = axes.mesh.size if hasattr(axes, "mesh") else getattr(axes, "num_devices", None)
+    _require(count is not None, "a lowering's axis_context has a mesh or num_devices")
+    return int(count)
+
+
+def frames_within_trace(frames: Iterable[Any]) -> Iterator[Any]:
+    """Of the frames of an equation's traceback, innermost first, those of the trace that made it."""
+    _check_tracing_frame()
+    return itertools.takewhile(lambda frame: _TRACING_FUNCTION not in frame.function_name, frames)
+
+
+@functools.cache
+def _check_tracing_frame() -> None:
+    names: list[str] = []
+    jax.make_jaxpr(lambda: names.extend(_callers()))()
+    inside = names[: names.index(_check_tracing_frame.__name__)]
+    _require(any(_TRACING_FUNCTION in name for name in inside), f"tracing goes through {_TRACING_FUNCTION}")
+
+
+def _callers() -> list[str]:
+    """The names of the functions that are running, innermost first."""
+    return [frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe())]
+
+
+def is_hoisting_from_scan() -> bool:
+    """Whether the caller is a rule that JAX has called to find what it can move out of a scan."""
+    return _HOISTING_FUNCTION in _callers()
+
+
+def check_stays_in_scan(primitive: Any, bind: Callable[[Any], Any]) -> None:
+    """Check that differentiation leaves `primitive` in a loop, although its operand never changes there."""
+
+    def loop(x: jax.Array, fixed: jax.Array) -> jax.Array:
+        def step(carry: jax.Array, _: None) -> tuple[jax.Array, None]:
+            bind(fixed)
+            return carry * carry, None
+
+        return jax.lax.scan(step, x, length=2)[0]
+
+    equations = jax.make_jaxpr(jax.grad(loop))(np.float32(1), np.float32(1)).eqns
+    inside = [e for outer in equations for body in jaxprs_in_params(outer.params) for e in body.eqns]
+    _require(
+        sum(equation.primitive is primitive for equation in inside) == 1,
+        f"only {_HOISTING_FUNCTION} moves a step with effects out of a scan",
+    )
