@@ -82,8 +82,24 @@ def _configure(options: Mapping[str, Any]) -> Iterator[None]:
 def config(**options: Any) -> Any:
     """A context manager that sets default options for the current thread.
 
-    The options are `memory`, `device`, `device_memory`, `executor`, `scratch`, `progress`,
-    `precision` and `storage_options`. `OOC_MEMORY` and its like set them from the environment.
+    An argument of a call wins over these, and these win over the environment, where `OOC_MEMORY`,
+    `OOC_DEVICE` and their like set every option but `storage_options`.
+
+    Args:
+        **options: Any of the following.
+            `memory`: the budget, in bytes or as text such as "4GB". By default, half of what is available.
+            `device`: where kernels run, such as "cpu" or "gpu:1", a list of devices, or "all".
+            `device_memory`: the budget on each device.
+            `executor`: a Dask client or a scheduler's address, to run on its workers.
+            `scratch`: the folder or URL for intermediate results that do not fit in memory.
+            `progress`: whether to show a progress bar.
+            `precision`: "highest", or "fast" for products in TF32 or bfloat16 where hardware has them.
+            `storage_options`: settings of the object store behind a URL, such as credentials.
+
+    Example:
+        >>> with ooc.config(memory="2MB"):
+        ...     ooc.explain(ooc.arange(10).sum()).budget
+        2000000
     """
     return _configure(_checked(options))
 
@@ -127,9 +143,9 @@ def _cgroup_headroom(
         return
     for _, controllers, group in memberships:
         if not controllers:
-            base, limit_file, held_key = root, "memory.max", "anon"
+            base, limit_file, used_key = root, "memory.max", "anon"
         elif "memory" in controllers.split(","):
-            base, limit_file, held_key = root / "memory", "memory.limit_in_bytes", "total_rss"
+            base, limit_file, used_key = root / "memory", "memory.limit_in_bytes", "total_rss"
         else:
             continue
         relative = Path(group.lstrip("/"))
@@ -140,4 +156,4 @@ def _cgroup_headroom(
                 usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
             except (OSError, ValueError):
                 continue
-            yield max(limit - int(usage.get(held_key, 0)), 2)
+            yield max(limit - int(usage.get(used_key, 0)), 2)

@@ -19,13 +19,15 @@ from ooc.options import Options
 _INDEX_BYTES = 48
 # For each row of a piece: its number in several forms, and Python's integers for the system calls.
 _PIECE_ROW_BYTES = 64
+# A piece of this many bytes already spreads Python's overhead thin, and larger ones only take memory.
 _LARGEST_PIECE = 2**22
 
 
 class Pool:
     """One budget, and the tables that share it.
 
-    Half is for pending rows, which take a quarter more while they grow, and the rest for pieces in transit.
+    Pending rows may take half of it. While a table doubles its buffer, the old one exists beside the new,
+    which takes up to a quarter more. The rest is for the pieces in which rows are read and written.
     """
 
     def __init__(self, budget: int) -> None:
@@ -38,12 +40,12 @@ class Pool:
         return max(min(self.budget // 32, _LARGEST_PIECE) // (row_bytes + _PIECE_ROW_BYTES), 1)
 
     def spare(self) -> int:
-        return self.budget // 2 - sum(member.held for member in self.members)
+        return self.budget // 2 - sum(member.nbytes for member in self.members)
 
     def make_room(self, size: int) -> None:
         """Spill the largest members until `size` more bytes fit, or none holds anything."""
-        while self.spare() < size and (holders := [member for member in self.members if member.held]):
-            max(holders, key=lambda member: member.held).spill()
+        while self.spare() < size and (in_memory := [member for member in self.members if member.nbytes]):
+            max(in_memory, key=lambda member: member.nbytes).spill()
 
 
 _shared: weakref.WeakValueDictionary[int | None, Pool] = weakref.WeakValueDictionary()
@@ -69,7 +71,8 @@ class Overflow:
             RowFile(file.fileno(), 0, width, folder)
             for file, width in zip(self._files, (row_bytes, 8, 8), strict=True)
         )
-        # A sparse file, with one more than each row's slot, so that a hole means that it has none.
+        # The index has an entry for every row of the table: its slot plus one. The file is sparse, and
+        # what was never written reads as zero, which so means that the row has no slot.
         os.ftruncate(self._slots.descriptor, 8 * table_rows)
         with suppress(AttributeError):
             os.posix_fadvise(self._slots.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
@@ -119,7 +122,8 @@ class PendingRows:
         self._values = np.empty((0, self._row_bytes), np.uint8)
 
     @property
-    def held(self) -> int:
+    def nbytes(self) -> int:
+        """The memory that the buffer and its index take, counting the slots that are still empty."""
         return len(self._values) * (self._row_bytes + _INDEX_BYTES)
 
     @property

@@ -1,4 +1,4 @@
-"""The .npy file under a table: creating it, checking that it is still the same, and claiming it."""
+"""The .npy file under a table: creating it, checking that it is still the same, and locking it."""
 
 import math
 import os
@@ -18,12 +18,12 @@ from ooc.blocks.transactions import commit
 from ooc.blocks.transactions.locks import LOCK, LockedFolder
 
 
-class Claim:
+class WriteLock:
     """The right to change `path`, which `store` and `save` take too. It never outlives this object."""
 
     def __init__(self, path: str) -> None:
         self.folder = LockedFolder(commit.work_folder(path), path)
-        self.end = weakref.finalize(self, _give_up, self.folder)
+        self.release = weakref.finalize(self, _give_up, self.folder)
 
 
 def _give_up(folder: LockedFolder) -> None:
@@ -55,7 +55,7 @@ def create(path: str, shape: Shape, dtype: np.dtype) -> None:
 
 
 class TableFile:
-    """`path` is a real path."""
+    """An open table file and what its header says. `path` is a real path."""
 
     def __init__(self, path: str, writable: bool) -> None:
         self.path = path
@@ -85,12 +85,12 @@ class TableFile:
             raise OSError(f"{self.path!r} was replaced while it was open as a table. Open it again.")
 
     @contextmanager
-    def steady(self) -> Iterator[None]:
-        """A block during which the file is as at one flush."""
+    def settled(self) -> Iterator[None]:
+        """Within this block no flush changes the file, and none is half applied."""
         self.check()
         with redo_log.settled(self.rows.descriptor, self.path):
             yield
 
     def reader(self) -> Reader:
-        with self.steady():
+        with self.settled():
             return npy.npy_reader(self.path)

@@ -29,16 +29,27 @@ from ooc.row_store.pending import PendingRows, Pool, shared_pool
 from ooc.scheduler.runtime.devices import find_devices
 from ooc.units import format_bytes
 
-# A read this small is lost in the runtime's own allowance, so no budget refuses it.
+# The process is allowed 350 MiB beyond its budget for JAX's runtime. A read this small fits in that, so
+# no budget refuses it.
 _NEGLIGIBLE_BYTES = 2**22
 _ALIGNMENT = 64
 
 
 class Table:
-    """What `ooc.memmap` returns."""
+    """The rows of a .npy file, as `ooc.memmap` returns them.
+
+    It has the `shape`, `dtype`, `ndim`, `size` and `nbytes` of the file. In a `with` block it is flushed
+    at a normal exit, and goes back to its last flush after an exception.
+
+    Example:
+        >>> with ooc.memmap("t.npy", mode="w+", shape=(4, 2)) as table:
+        ...     table[0] = 1
+        >>> np.load("t.npy")[0].tolist()
+        [1.0, 1.0]
+    """
 
     def __init__(self, file: storage.TableFile, mode: str, options: Options, pool: Pool) -> None:
-        self._claim: storage.Claim | None = None
+        self._write_lock: storage.WriteLock | None = None
         self._file, self._mode, self._options, self._pool = file, mode, options, pool
         self._device = _device(options)
         self._pending = PendingRows(
@@ -72,6 +83,17 @@ class Table:
         return f"ooc.memmap({self._file.path!r}, mode={self._mode!r}, shape={self.shape}, dtype={self.dtype})"
 
     def __getitem__(self, key: Any) -> jax.Array:
+        """The newest values of some rows, flushed or not, as a JAX array that later changes leave alone.
+
+        Args:
+            key: The rows: an integer, a slice, an array of integers or a mask. Integers and slices may
+                follow for the other axes.
+
+        Example:
+            >>> table = ooc.memmap("t.npy", mode="w+", shape=(100, 8))
+            >>> table[[3, 99], :4].shape
+            (2, 4)
+        """
         if jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
             raise TypeError(
                 f"{self._file.path!r} holds {self.dtype}, which JAX would narrow to 32 bits. Turn on "
@@ -82,14 +104,48 @@ class Table:
             return jax.device_put(self._get(key), self._device)
 
     def __setitem__(self, key: Any, values: Any) -> None:
+        """Assign to some rows. The file changes at the next flush.
+
+        Args:
+            key: The rows, as for reading. A repeated row keeps the last of its values.
+            values: What to assign, broadcast to the shape of `table[key]`.
+
+        Example:
+            >>> with ooc.memmap("t.npy", mode="w+", shape=4) as table:
+            ...     table[1:3] = [5, 6]
+            >>> table[:].tolist()
+            [0.0, 5.0, 6.0, 0.0]
+        """
         self._change(key, values, add=False)
 
     def add(self, rows: Any, values: Any) -> None:
-        """Add `values` to `rows`. Unlike `m[rows] += values`, a repeated row gets all of its values."""
+        """Add to some rows. The file changes at the next flush.
+
+        Args:
+            rows: The rows, as for reading. Unlike in `table[rows] += values`, a repeated row gets all of
+                its values.
+            values: What to add, broadcast to the shape of `table[rows]`.
+
+        Example:
+            >>> with ooc.memmap("t.npy", mode="w+", shape=3) as table:
+            ...     table.add([0, 2, 2], 1.5)
+            >>> table[:].tolist()
+            [1.5, 0.0, 3.0]
+        """
         self._change(rows, values, add=True)
 
     def flush(self) -> None:
-        """Commit every change since the last flush, all or nothing."""
+        """Commit every change since the last flush, all or nothing.
+
+        If it fails, the table keeps its changes, and can be flushed again.
+
+        Example:
+            >>> table = ooc.memmap("t.npy", mode="w+", shape=2)
+            >>> table[0] = 7
+            >>> table.flush()
+            >>> np.load("t.npy").tolist()
+            [7.0, 0.0]
+        """
         flush(self)
 
     def __enter__(self) -> Self:
@@ -103,7 +159,7 @@ class Table:
                 self._forget()
 
     def __del__(self) -> None:
-        if self._claim and self._claim.folder.held and self._pending.count:
+        if self._write_lock and self._write_lock.folder.is_locked and self._pending.count:
             message = f"Changes to {self._file.path!r} were never flushed, and are lost. Call flush()."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
 
@@ -138,8 +194,9 @@ class Table:
         raw = np.empty(size + _ALIGNMENT, np.uint8)
         start = -raw.ctypes.data % _ALIGNMENT
         result = raw[start : start + size].view(self.dtype).reshape(len(selection.rows), *selection.inner)
-        with self._pool.lock, self._file.steady():
-            # Pending rows leave this much of the budget free in any case.
+        with self._pool.lock, self._file.settled():
+            # Pending rows take half of the budget at most and pieces an eighth, so three eighths are
+            # always free. Only a larger result has to push pending rows out to disk.
             self._pool.make_room(size - self._pool.budget * 3 // 8)
             for place, rows in selection.pieces(self._pending.piece_rows):
                 result[place] = self._read(rows)[(slice(None), *selection.within)]
@@ -157,8 +214,8 @@ class Table:
         if not values.size:
             return
         with self._pool.lock:
-            self._take_claim()
-            with self._file.steady():
+            self._lock_for_writing()
+            with self._file.settled():
                 for place, rows in selection.pieces(self._pending.piece_rows):
                     self._change_piece(rows, selection.within, selection.values_for(values, place), add)
 
@@ -167,10 +224,10 @@ class Table:
         distinct, last, inverse = np.unique(rows[::-1], return_index=True, return_inverse=True)
         last = len(rows) - 1 - last
         if add or within:
-            block = self._read(distinct)
+            updated = self._read(distinct)
         else:
-            block = np.empty((len(distinct), *self.shape[1:]), self._file.stored_dtype)
-        part = block[(slice(None), *within)]
+            updated = np.empty((len(distinct), *self.shape[1:]), self._file.stored_dtype)
+        part = updated[(slice(None), *within)]
         if add and not is_inexact(self.dtype):
             values = values.astype(self.dtype, copy=False)
         if not add:
@@ -179,7 +236,7 @@ class Table:
             np.add(part, values[last], out=part, casting="unsafe")
         else:
             np.add.at(part, inverse[::-1], values)
-        self._pending.write(distinct, block.reshape(len(distinct), -1).view(np.uint8))
+        self._pending.write(distinct, updated.reshape(len(distinct), -1).view(np.uint8))
 
     def _values(self, given: Any, shape: Shape, add: bool) -> np.ndarray:
         """`given` broadcast to `shape`, after every check that could otherwise stop a change half way."""
@@ -188,7 +245,7 @@ class Table:
             given = given.compute(**vars(self._options) | {"memory": self._pool.budget})
         values = np.asarray(given)
         checked_dtype(values.dtype, f"The value for {self._file.path!r}")
-        if _rank(values.dtype) > _rank(self.dtype) and (add or values.dtype.kind == "c"):
+        if _generality(values.dtype) > _generality(self.dtype) and (add or values.dtype.kind == "c"):
             raise TypeError(
                 f"Values of dtype {values.dtype} would lose a part in {self._file.path!r}, which holds "
                 f"{self.dtype}. Convert them with astype first."
@@ -204,23 +261,24 @@ class Table:
                 f"Values of shape {values.shape} do not fit the shape {shape} chosen in {self._file.path!r}."
             ) from None
 
-    def _take_claim(self) -> None:
-        """Held from the first change to the flush, so that two writers never build on the same rows."""
-        if self._claim is None or not self._claim.folder.held:
+    def _lock_for_writing(self) -> None:
+        """The lock lasts from the first change to the flush, so no two writers add to the same old rows."""
+        if self._write_lock is None or not self._write_lock.folder.is_locked:
             try:
-                self._claim = storage.Claim(self._file.path)
+                self._write_lock = storage.WriteLock(self._file.path)
             except BlockingIOError as error:
                 error.strerror = f"{error.strerror} An open table counts as writing until it is flushed."
                 raise
 
     def _forget(self) -> None:
         self._pending.clear()
-        if self._claim is not None:
-            self._claim.end()
-            self._claim = None
+        if self._write_lock is not None:
+            self._write_lock.release()
+            self._write_lock = None
 
 
-def _rank(dtype: np.dtype) -> int:
+def _generality(dtype: np.dtype) -> int:
+    """0 for booleans, 1 for integers, 2 for floats and 3 for complex numbers."""
     return (dtype.kind != "b") + is_inexact(dtype) + (dtype.kind == "c")
 
 
@@ -254,10 +312,24 @@ def memmap(
 ) -> Table:
     """A .npy file as a table whose rows are read and changed in place, within a memory budget.
 
-    `m[rows]` is a JAX array; `m[rows] = values` and `m.add(rows, values)` change rows; `m.flush()`, or the
-    normal end of a `with` block, commits the changes, all or nothing. `mode` is "r", "r+", or "w+", which
-    replaces the file with zeros of `shape` and `dtype` (float32 by default). Tables that are given no
-    `memory` share one budget.
+    `table[rows]` is a JAX array. `table[rows] = values` and `table.add(rows, values)` change rows.
+    `table.flush()`, or the normal end of a `with` block, commits the changes, all or nothing.
+
+    Args:
+        path: A local .npy file in C order.
+        mode: "r" to read, "r+" to read and change, or "w+" to replace the file at once with zeros.
+        shape: The shape to create with "w+". In the other modes it is checked against the file's.
+        dtype: The dtype to create with "w+", float32 by default. In the other modes it is checked.
+        **options: As for `ooc.config`. A table with its own `memory` has that budget to itself, and all
+            others share one. Changed rows that do not fit wait in `scratch`, or else beside the file.
+            `device` is where the rows that are read go.
+
+    Example:
+        >>> with ooc.memmap("embeddings.npy", mode="w+", shape=(1000, 2)) as table:
+        ...     table[7] = [1, 2]
+        ...     table.add([7, 8], 0.5)
+        >>> ooc.memmap("embeddings.npy", mode="r")[7:9].tolist()
+        [[1.5, 2.5], [0.5, 0.5]]
     """
     chosen = resolve(options)
     if mode not in ("r", "r+", "w+"):
@@ -311,13 +383,25 @@ def _checked_shape(shape: Any) -> Shape:
 def _check_row_fits(path: str, row_bytes: int, pool: Pool) -> None:
     if row_bytes > max(pool.budget // 8, _NEGLIGIBLE_BYTES):
         raise MemoryBudgetError(
-            f"Each row of {path!r} takes {format_bytes(row_bytes)}, and rows are handled whole. "
+            f"Each row of {path!r} takes {format_bytes(row_bytes)}, and a row is never split. "
             f'Pass memory="{format_bytes(row_bytes * 8.1)}" or more, or give the table shorter rows.'
         )
 
 
 def flush(*tables: Table) -> None:
-    """Commit the changes to several `ooc.memmap` tables as one: after a kill, all have them or none has."""
+    """Commit the changes to several tables as one: after a kill, all have them or none has.
+
+    Args:
+        *tables: Tables from `ooc.memmap`.
+
+    Example:
+        >>> means = ooc.memmap("means.npy", mode="w+", shape=2)
+        >>> scales = ooc.memmap("scales.npy", mode="w+", shape=2)
+        >>> means[0], scales[0] = 0.5, 2.0
+        >>> ooc.flush(means, scales)
+        >>> np.load("means.npy").tolist(), np.load("scales.npy").tolist()
+        ([0.5, 0.0], [2.0, 0.0])
+    """
     for table in tables:
         if not isinstance(table, Table):
             raise TypeError(
@@ -329,7 +413,7 @@ def flush(*tables: Table) -> None:
         changed = [table for table in dict.fromkeys(tables) if table._pending.count]
         changes = []
         for table in changed:
-            table._take_claim()
+            table._lock_for_writing()
             table._file.check()
             pending, rows = table._pending, table._file.rows
             changes.append(

@@ -1,4 +1,4 @@
-"""File-system steps whose effect must be whole, or must outlast a power cut."""
+"""File-system steps that must happen entirely or not at all, or must outlast a power cut."""
 
 import ctypes
 import errno

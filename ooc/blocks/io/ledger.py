@@ -18,6 +18,7 @@ from ooc.errors import CorruptDataError
 Record = tuple[int, ...]
 PARTIAL = ".partial"
 _LEDGER = ".ledger"
+# Syncing after this many writes bounds the list that waits in memory.
 _MOST_UNSYNCED = 2048
 # With the process id, this gives each writer its own ledger: appending is not atomic across machines.
 _WRITER = uuid.uuid4().hex[:12]
@@ -56,7 +57,7 @@ class LocalSink(Sink):
 
     @abstractmethod
     def finish(self) -> list[str]:
-        """Make `path` a whole array, and return what must still be synced. No write follows."""
+        """Make `path` a complete array, and return what must still be synced. No write follows."""
 
     @abstractmethod
     def _make_durable(self, records: list[Record]) -> list[Record]:
@@ -64,7 +65,7 @@ class LocalSink(Sink):
 
     @abstractmethod
     def _damage(self, records: Iterator[Record]) -> str | None:
-        """A description of the first of these writes that is no longer as it was made."""
+        """A description of the first of these writes that is no longer as it was written."""
 
     def _wrote(self, record: Record) -> None:
         if self.lasting:

@@ -26,7 +26,7 @@ from ooc.errors import CorruptDataError
 _MAGIC = b"\x93ooc-redo"
 _VERSION = 1
 _FOOTER = struct.Struct("<9sB?5x16sQQQII")
-# A footer that lies within one sector is written whole or not at all.
+# A footer that lies within one sector is written entirely or not at all.
 _SECTOR = 512
 _RECOVERY_PIECE = 2**18
 
@@ -77,7 +77,7 @@ def recover(path: str | os.PathLike[str]) -> None:
 
 @contextmanager
 def settled(descriptor: int, path: str) -> Iterator[None]:
-    """Keep flushes off the open file, which is as at one flush for the length of the block."""
+    """Within this block no flush changes the open file, and none is half applied."""
     with _locked([descriptor], fcntl.LOCK_SH):
         if _footer(descriptor) is None:
             yield
@@ -205,7 +205,8 @@ def _settle(path: str, flush_id: bytes, peers: Sequence[str]) -> bool:
                     f"A flush of {name!r} was interrupted, and finishing it needs permission to write. "
                     "Open it once with that permission, or open a copy."
                 )
-        # This journal may be the only one that says so, and it is about to go.
+        # This file may be the only one with the mark, and is about to lose its journal. The others would
+        # then be undone, so they get the mark first.
         for name in unmarked:
             _mark(files[name].fileno(), members[name])
         descriptor, footer = files[path].fileno(), members[path]._replace(committed=True)

@@ -82,6 +82,6 @@ def default_scratch() -> str:
         if os.access(folder, os.W_OK | os.X_OK) and not is_in_memory(folder):
             return os.path.realpath(folder)
     raise OSError(
-        f"The job must spill to disk, but each of {', '.join(candidates)} is read-only or held in RAM. "
+        f"The job must spill to disk, but each of {', '.join(candidates)} is read-only or kept in RAM. "
         "Pass scratch= with a folder to use, or a larger memory=."
     )

@@ -15,7 +15,9 @@ WORK_SUFFIX = ".ooc-work"
 STAGED = os.path.join("new", "data")
 # Where exchanging is impossible, the previous version waits here, under its own name, between two renames.
 _DISPLACED = "old"
+# File systems allow names of 255 bytes, and the work folder's is longer than the target's.
 _LONGEST_NAME = 200
+# How long a reader waits for a living writer to make the second rename.
 _RENAME_SECONDS = 5
 
 
@@ -28,7 +30,7 @@ def work_folder(target: str) -> str:
 
 
 def publish(target: str) -> None:
-    """Make the staged result, already synced, the target. The caller holds the work folder."""
+    """Make the staged result, already synced, the target. The caller has locked the work folder."""
     work = work_folder(target)
     staged = os.path.join(work, STAGED)
     if not os.path.lexists(target) or (os.path.isfile(target) and os.path.isfile(staged)):
@@ -48,7 +50,7 @@ def publish(target: str) -> None:
 
 
 def restore(work: str) -> None:
-    """Undo the first of two renames if the second never came. The caller holds `work`."""
+    """Undo the first of two renames if the second never came. The caller has locked `work`."""
     displaced = os.path.join(work, _DISPLACED)
     if not os.path.isdir(displaced):
         return
@@ -73,7 +75,7 @@ def recover(path: str | os.PathLike[str]) -> None:
     displaced = os.path.join(work, _DISPLACED, os.path.basename(target))
     deadline = time.monotonic() + _RENAME_SECONDS
     while os.path.lexists(displaced) and not os.path.lexists(target) and time.monotonic() < deadline:
-        # If the folder is held, its writer lives and is about to rename.
+        # If the folder is locked, its writer lives and is about to rename.
         with suppress(BlockingIOError):
             folder = LockedFolder(work, target, tidying=True)
             try:

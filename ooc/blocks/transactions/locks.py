@@ -1,4 +1,4 @@
-"""Folders of unfinished work, each held by one living process at most."""
+"""Folders of unfinished work, each locked by one living process at most."""
 
 import errno
 import fcntl
@@ -18,7 +18,7 @@ LOCK = "lock"
 # Long enough for a process that has just got the lock to write its name there.
 _NAMING_SECONDS = 0.1
 _TIDYING_SECONDS = 600
-_held: "weakref.WeakSet[LockedFolder]" = weakref.WeakSet()
+_locked_folders: "weakref.WeakSet[LockedFolder]" = weakref.WeakSet()
 
 
 def this_process() -> dict[str, Any]:
@@ -53,7 +53,8 @@ def refusal(target: str, owner: dict[str, Any]) -> BlockingIOError:
 class LockedFolder:
     """A folder, created if need be, and a lock on it that the system frees when the process dies.
 
-    Raises BlockingIOError, naming `purpose`, if it is held. A holder that is only `tidying` is waited for.
+    Raises BlockingIOError, naming `purpose`, if another has the lock. An owner that is only `tidying`
+    (removing or restoring what a dead process left) will soon be done, so it is waited for.
     """
 
     def __init__(self, path: str, purpose: str, *, tidying: bool = False, mode: int = 0o777) -> None:
@@ -66,7 +67,7 @@ class LockedFolder:
             if tidying or time.monotonic() - start > patience:
                 raise refusal(purpose, owner)
             time.sleep(0.005)
-        _held.add(self)
+        _locked_folders.add(self)
         assert self._descriptor is not None
         # The name only serves messages, and a full disk must not prevent cleaning it.
         with suppress(OSError):
@@ -74,7 +75,7 @@ class LockedFolder:
             durable.write_at(self._descriptor, record.ljust(512), 0)
 
     def _try_lock(self, tidying: bool, mode: int) -> dict[str, Any] | None:
-        """None on success, and otherwise what is known of the holder."""
+        """None on success, and otherwise what is known of the owner."""
         if not tidying:
             with suppress(FileExistsError):
                 os.mkdir(self.path, mode)
@@ -88,7 +89,7 @@ class LockedFolder:
             durable.remove_if_empty([self.path])
             raise
         try:
-            # The last holder may have unlinked this file between our opening and locking it.
+            # The last owner may have unlinked this file between our opening and locking it.
             if _locks(descriptor, tidying) and os.path.samestat(os.fstat(descriptor), os.stat(self._lock)):
                 self._descriptor = descriptor
                 return None
@@ -100,7 +101,7 @@ class LockedFolder:
                 os.close(descriptor)
 
     @property
-    def held(self) -> bool:
+    def is_locked(self) -> bool:
         return self._descriptor is not None
 
     def empty(self) -> None:
@@ -110,7 +111,7 @@ class LockedFolder:
 
     def release(self) -> None:
         if self._descriptor is not None:
-            # Where there are no locks, the name alone would keep the folder held.
+            # Where there are no locks, the name alone would keep the folder locked.
             with suppress(OSError):
                 os.ftruncate(self._descriptor, 0)
         self._close()
@@ -128,7 +129,7 @@ class LockedFolder:
         """Delete the folder and release it. What resists is left for a later sweep."""
         try:
             with suppress(OSError):
-                if self.held:
+                if self.is_locked:
                     self.empty()
                     os.unlink(self._lock)
                     self._close()
@@ -153,7 +154,7 @@ def _locks(descriptor: int, tidying: bool) -> bool:
 
 def _release_in_child() -> None:
     # A forked child would keep the locks of a dead parent, and delete a living one's folders at exit.
-    for folder in list(_held):
+    for folder in list(_locked_folders):
         folder._close()
 
 

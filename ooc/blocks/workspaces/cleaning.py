@@ -20,6 +20,14 @@ def clean(folder: str | os.PathLike[str]) -> int:
     """Remove the unfinished stores and the spills in `folder` and below, and return the bytes freed.
 
     Finished arrays and the work of running processes stay. What is removed can no longer be resumed.
+
+    Args:
+        folder: A local folder that holds targets, or that was given as `scratch`.
+
+    Example:
+        >>> _ = ooc.arange(10).store("x.zarr")
+        >>> ooc.clean(".")
+        0
     """
     if "://" in os.fspath(folder):
         raise ValueError(
@@ -34,6 +42,7 @@ def clean(folder: str | os.PathLike[str]) -> int:
         for name in filter(_OURS.fullmatch, folders):
             with suppress(BlockingIOError, NotADirectoryError):
                 freed += _remove_abandoned(os.path.join(parent, name), keep_resumable=False)
+        # An array's folder "c" holds only chunks, perhaps millions, so the walk stays out of it.
         chunks = "c" if "zarr.json" in files and not os.path.exists(f"{parent}/c/zarr.json") else None
         folders[:] = [name for name in folders if not _OURS.fullmatch(name) and name != chunks]
     return freed

@@ -25,7 +25,10 @@ from ooc.blocks.workspaces.base import Workspace
 
 
 class _Lifetime:
-    """Calls `end` when it is collected or at exit, but never in a forked child."""
+    """Calls `end` when it is collected or at exit, but never in a forked child.
+
+    It refers to the lifetime that it lies `within`, so a folder outlasts the spills inside it.
+    """
 
     def __init__(self, path: str, end: Callable[[], None], within: "_Lifetime | None" = None) -> None:
         self.path, self._within, pid = path, within, os.getpid()
@@ -43,25 +46,27 @@ class _Lifetime:
 
 
 # One locked folder serves all of a process's jobs, so that persisted arrays need no descriptor each.
-_shared: "weakref.WeakValueDictionary[tuple[int, str], _Lifetime]" = weakref.WeakValueDictionary()
-_sharing = threading.Lock()
+_process_folders: "weakref.WeakValueDictionary[tuple[int, str], _Lifetime]" = weakref.WeakValueDictionary()
+_making_folder = threading.Lock()
 
 
 def _process_folder(root: str) -> _Lifetime:
-    with _sharing:
-        lease = _shared.get((os.getpid(), root))
-        if lease is None or not os.path.isdir(lease.path):
+    with _making_folder:
+        lifetime = _process_folders.get((os.getpid(), root))
+        if lifetime is None or not os.path.isdir(lifetime.path):
             durable.make_folders(root)
             path = os.path.join(root, cleaning.SCRATCH_PREFIX + uuid.uuid4().hex)
-            lease = _shared[os.getpid(), root] = _Lifetime(path, LockedFolder(path, path, mode=0o700).remove)
-        return lease
+            lifetime = _process_folders[os.getpid(), root] = _Lifetime(
+                path, LockedFolder(path, path, mode=0o700).remove
+            )
+        return lifetime
 
 
-class _LifetimedSink(Sink):
+class _SpillSink(Sink):
     """A sink whose readers keep its files. A pickled copy is the bare sink, and owns nothing."""
 
-    def __init__(self, sink: Sink, lease: _Lifetime) -> None:
-        self._sink, self._lifetime = sink, lease
+    def __init__(self, sink: Sink, lifetime: _Lifetime) -> None:
+        self._sink, self._lifetime = sink, lifetime
         self.shape, self.dtype, self.chunk = sink.shape, sink.dtype, sink.chunk
 
     def __reduce__(self) -> tuple:
@@ -75,6 +80,8 @@ class _LifetimedSink(Sink):
 
     def reader(self) -> Reader:
         reader = self._sink.reader()
+        # The finalizer does nothing, but refers to the lifetime until the reader is collected. An
+        # attribute would do that too, but would be pickled with the reader.
         weakref.finalize(reader, _same, self._lifetime)
         return reader
 
@@ -99,7 +106,7 @@ class Scratch(Workspace):
     def __init__(self, folder: str | None, storage_options: Mapping[str, Any] | None = None) -> None:
         self._folder = None if folder is None else checked_scratch(folder, storage_options)
         self._remote = writable(folder, storage_options) if folder and is_url(folder) else None
-        self._leases: dict[str, _Lifetime] = {}
+        self._lifetimes: dict[str, _Lifetime] = {}
         if self._folder is not None and self._remote is None:
             cleaning.sweep(self._folder)
 
@@ -119,21 +126,21 @@ class Scratch(Workspace):
         encoding = Encoding(tuple(map(int, shape)), dtype, tuple(map(int, chunks)))
         if self._remote is not None:
             remote = self._remote.child(cleaning.SCRATCH_PREFIX + uuid.uuid4().hex)
-            lease = _Lifetime(remote.url, lambda: remote.delete(entry.key for entry in remote.list()))
-            self._leases[name] = lease
-            return _LifetimedSink(BucketSink(remote, encoding), lease)
+            lifetime = _Lifetime(remote.url, lambda: remote.delete(entry.key for entry in remote.list()))
+            self._lifetimes[name] = lifetime
+            return _SpillSink(BucketSink(remote, encoding), lifetime)
         shared = _process_folder(self.folder)
         path = os.path.join(shared.path, uuid.uuid4().hex)
-        lease = self._leases[name] = _Lifetime(path, lambda: durable.remove(path), shared)
+        lifetime = self._lifetimes[name] = _Lifetime(path, lambda: durable.remove(path), shared)
         sink = ZarrSink(path, encoding, side=path, lasting=False)
         sink.create()
-        return _LifetimedSink(sink, lease)
+        return _SpillSink(sink, lifetime)
 
     def drop(self, name: str) -> None:
-        if lease := self._leases.pop(name, None):
-            lease.end()
+        if lifetime := self._lifetimes.pop(name, None):
+            lifetime.end()
 
     def close(self) -> None:
         """Remove every spill now, whether or not it has readers."""
-        for name in list(self._leases):
+        for name in list(self._lifetimes):
             self.drop(name)
