@@ -1,6 +1,6 @@
 # Each target installs what it needs into a virtual environment of its own, under .venvs/.
 #   make test PYTHON=python3.13    picks the interpreter
-#   make test ARGS="-k matmul"     passes arguments to the demo, the tests or the benchmark
+#   make test ARGS="-k matmul"     passes arguments to the demo, the tests, the fuzzer or the benchmark
 
 PYTHON ?= python3
 ARGS ?=
@@ -20,11 +20,12 @@ NEEDS_test := --editable ".[all]" --group test
 NEEDS_lint := --no-compile --editable ".[all]" --group lint
 NEEDS_bench := --editable ".[all]" --group bench
 
-.PHONY: help demo test lint bench bench-quick clean
+.PHONY: help demo test fuzz lint bench bench-quick clean
 
 help:
 	@echo "make demo         multiply matrices larger than the memory budget, and check the product"
 	@echo "make test         run the tests"
+	@echo "make fuzz         compare thousands of random expressions with NumPy"
 	@echo "make lint         check style and types"
 	@echo "make bench        time ooc and its peers"
 	@echo "make bench-quick  the same at small sizes"
@@ -35,6 +36,10 @@ demo: $(VENVS)/demo/installed
 
 test: $(VENVS)/test/installed
 	$(TESTING) $(VENVS)/test/bin/python -m pytest --numprocesses $(WORKERS) --dist loadfile $(ARGS)
+
+# With one BLAS thread, as the tests have, products would not take the route that users get.
+fuzz: $(VENVS)/test/installed
+	$(VENVS)/test/bin/python -m tests.support.differential $(ARGS)
 
 lint: $(VENVS)/lint/installed
 	$(VENVS)/lint/bin/python -m ruff check .
