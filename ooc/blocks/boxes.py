@@ -32,17 +32,17 @@ def corner(array: np.ndarray, shape: Iterable[int]) -> np.ndarray:
     return array[key]
 
 
-def chunks_in(box: Box, cell: Shape) -> Iterator[tuple[Shape, Box, Box]]:
-    """For each cell that `box` meets, in C order: its index, and the overlap in the cell and in the box."""
+def chunks_in(box: Box, chunk: Shape) -> Iterator[tuple[Shape, Box, Box]]:
+    """For each chunk that `box` meets, in C order: its index, and the overlap in the chunk and in the box."""
     per_axis = []
-    for side, size in zip(box, cell, strict=True):
+    for side, size in zip(box, chunk, strict=True):
         if side.stop <= side.start:
             return
         overlaps = []
         for index in range(side.start // size, ceil_div(side.stop, size)):
             low, high = max(side.start, index * size), min(side.stop, (index + 1) * size)
-            in_cell = slice(low - index * size, high - index * size)
-            overlaps.append((index, in_cell, slice(low - side.start, high - side.start)))
+            in_chunk = slice(low - index * size, high - index * size)
+            overlaps.append((index, in_chunk, slice(low - side.start, high - side.start)))
         per_axis.append(overlaps)
     for parts in itertools.product(*per_axis):
         yield tuple(p[0] for p in parts), tuple(p[1] for p in parts), tuple(p[2] for p in parts)

@@ -22,7 +22,7 @@ class MemoryReader(Reader):
         self.dtype = checked_dtype(array.dtype, "The array")
         self.transposed = array.flags.f_contiguous and not array.flags.c_contiguous
         self.array = array.T if self.transposed else array
-        self.chunks = chunks[::-1] if chunks and self.transposed else chunks
+        self.chunk = chunks[::-1] if chunks and self.transposed else chunks
         self.shape = self.array.shape
         self.layout = Layout(self.shape, stored=False)
         self.name = f"an array of shape {array.shape} in memory"
@@ -37,8 +37,8 @@ class MemoryReader(Reader):
     def __reduce__(self) -> tuple:
         # A copy has another address, and must not claim the token of whatever takes the old one.
         if self.transposed:
-            return MemoryReader, (self.array.T, self.chunks and self.chunks[::-1])
-        return MemoryReader, (self.array, self.chunks)
+            return MemoryReader, (self.array.T, self.chunk and self.chunk[::-1])
+        return MemoryReader, (self.array, self.chunk)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         out[...] = self.array[box]

@@ -12,7 +12,7 @@ from ooc.blocks.boxes import Box, Shape
 class Layout:
     """What reading costs, as far as the planner needs to know."""
 
-    # The unit of storage, in C order within: a chunk, or the whole shape for a flat file.
+    # The shape of a chunk, which is in C order within. A flat file is one chunk.
     chunk: Shape
     # Whether touching a chunk costs all of it, as when it is compressed.
     indivisible: bool = False
@@ -52,8 +52,9 @@ class Reader(ABC):
     name: str
     # Equal tokens mean equal values. It names the version too, so a replaced store gets another.
     token: str
-    # `Array.chunks`, in the order of the reader's own axes.
-    chunks: Shape | None = None
+    # The shape of a stored chunk as `Array.chunks` shows it, in the order of the reader's own axes. None if
+    # the format has no chunks, in which case `layout.chunk` still tells the planner how to read.
+    chunk: Shape | None = None
     # Whether users see the axes reversed. Column-major data is read as its row-major transpose and
     # turned on the device, which is many times faster than on the host.
     transposed: bool = False

@@ -80,7 +80,7 @@ def _faults(reader: Reader) -> Iterator[str]:
         except CorruptDataError as error:
             yield str(error)
             return
-    unit = reader.chunks or slab_shape(reader.shape, _SLAB // reader.dtype.itemsize)
+    unit = reader.chunk or slab_shape(reader.shape, _SLAB // reader.dtype.itemsize)
     if isinstance(reader, ZarrReader) and reader.spec.sharding:
         unit = reader.spec.sharding.shape[:: -1 if reader.transposed else 1]
     boxes = (box for _, _, box in chunks_in(whole_box(reader.shape), unit))
@@ -95,7 +95,7 @@ def _faults(reader: Reader) -> Iterator[str]:
 def _box_faults(reader: Reader, box: Box) -> list[str]:
     """`box` is a shard, a chunk, or a slab of an array that has neither."""
     shape, count = box_shape(box), _SLAB // reader.dtype.itemsize
-    chunk = reader.chunks or shape
+    chunk = reader.chunk or shape
     several = any(side > size for side, size in zip(shape, chunk, strict=True))
     if math.prod(shape) <= count:
         try:

@@ -54,7 +54,7 @@ def _facts(reader: Reader) -> Facts:
         "shape": reader.shape[::step],
         "dtype": reader.dtype.name,
         "nbytes": math.prod(reader.shape) * reader.dtype.itemsize,
-        "chunks": reader.chunks and reader.chunks[::step],
+        "chunks": reader.chunk and reader.chunk[::step],
         "shards": sharding.shape if sharding else None,
         "order": "F" if reader.transposed else "C",
     }

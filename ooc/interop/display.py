@@ -15,9 +15,9 @@ _MOST_LINES = 24
 def stored_chunks(x: Node) -> Shape | None:
     """The chunks of the store that `x` is, perhaps transposed; None for any other expression."""
     inner, places = unview(x)
-    if not isinstance(inner, Source) or inner.reader.chunks is None:
+    if not isinstance(inner, Source) or inner.reader.chunk is None:
         return None
-    chunks = inner.reader.chunks
+    chunks = inner.reader.chunk
     if sorted(inner.shape) != sorted(x.shape):
         return None
     ones = [size for size, place in zip(chunks, places, strict=True) if place is None]

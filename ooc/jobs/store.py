@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ooc.blocks.dtypes import BFLOAT16
+from ooc.blocks.formats.registry import file_suffixes
 from ooc.blocks.formats.zarr.compressors import codec_metadata
 from ooc.blocks.formats.zarr.encoding import checked_grid
 from ooc.blocks.io import space
@@ -18,9 +19,6 @@ from ooc.graph import Node
 from ooc.jobs.store_job import write
 from ooc.jobs.stored_result import StoredResult
 from ooc.options import Options, resolve
-
-# Readers know these for other formats, and a Zarr folder of that name would only mislead.
-_OTHER_FORMATS = (".npz", ".h5", ".hdf5", ".nc", ".zip", ".safetensors", ".bed", ".mat", ".h5ad")
 
 
 def store_one(
@@ -62,7 +60,8 @@ def open_target(path: Any, overwrite: bool, options: Options, *, group: bool = F
     name = os.fsdecode(path).removeprefix("file://")
     if not name:
         raise ValueError("The target's path is empty. Pass one such as 'result.zarr'.")
-    if (suffix := suffix_of(name)) in _OTHER_FORMATS:
+    if (suffix := suffix_of(name)) != ".npy" and suffix in file_suffixes():
+        # A Zarr folder with the suffix of another format would only mislead.
         raise ValueError(f"{name!r} ends in {suffix}, a format that ooc does not write. Use .zarr or .npy.")
     kind: Kind = "group" if group else "npy" if suffix == ".npy" else "array"
     if is_url(name):

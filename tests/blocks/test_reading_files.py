@@ -171,7 +171,7 @@ def test_hdf5(tmp_path, dtype, options):
         file.create_dataset("group/x", data=x, **options)
     reader = open_reader(tmp_path / "a")
     assert_reads(reader, x)
-    assert (reader.chunks, reader.layout.indivisible) == (options.get("chunks"), "compression" in options)
+    assert (reader.chunk, reader.layout.indivisible) == (options.get("chunks"), "compression" in options)
 
 
 def test_hdf5_oddities(tmp_path):

@@ -20,8 +20,8 @@ X = sample((7, 6, 5))
 def test_plain_values_and_chunks():
     assert_reads(wrap([[1, 2], [3, 4]]), np.array([[1, 2], [3, 4]]))
     assert_reads(wrap(2.5), np.array(2.5))
-    assert wrap(X, (2, -1, None)).chunks == (2, 6, 5)
-    assert wrap(X.T, (1, 2, 3)).chunks == (3, 2, 1)
+    assert wrap(X, (2, -1, None)).chunk == (2, 6, 5)
+    assert wrap(X.T, (1, 2, 3)).chunk == (3, 2, 1)
     for chunks in [(1, 2), 0]:
         with pytest.raises(ValueError, match="chunks="):
             wrap(X, chunks)

@@ -49,7 +49,7 @@ def test_layouts_and_absent_chunks(tmp_path, layout):
     zarr.create_array(tmp_path, data=x, chunks=(3, 4, 2), fill_value=7, **LAYOUTS[layout])
     reader = open_reader(tmp_path)
     assert_reads(reader, x)
-    assert reader.chunks[:: -1 if reader.transposed else 1] == (3, 4, 2)
+    assert reader.chunk[:: -1 if reader.transposed else 1] == (3, 4, 2)
     assert reader.transposed == (layout in ("column-major", "v2-fortran", "v2-delta"))
     ooc.verify(tmp_path)
 

@@ -28,9 +28,9 @@ class SlicedReader(Reader):
         self.source, self.shape = source, tuple(map(int, source.shape))
         self.name = f"{kind} of shape {self.shape}"
         self.dtype = checked_dtype(dtype, self.name)
-        self.chunks = tuple(max(int(side), 1) for side in chunks) if chunks else None
-        size = math.prod(self.chunks) * self.dtype.itemsize if self.chunks else 0
-        self.layout = Layout(self.chunks or self.shape, indivisible=bool(self.chunks), workspace=2 * size)
+        self.chunk = tuple(max(int(side), 1) for side in chunks) if chunks else None
+        size = math.prod(self.chunk) * self.dtype.itemsize if self.chunk else 0
+        self.layout = Layout(self.chunk or self.shape, indivisible=bool(self.chunk), workspace=2 * size)
         # The id cannot be reused while this reader keeps the source alive.
         self.token = repr((_PROCESS, os.getpid(), id(source), self.shape))
 
@@ -105,7 +105,7 @@ class OpenDatasetReader(SlicedReader):
 
     def __init__(self, dataset: Any, place: LocalPlace | None) -> None:
         super().__init__(dataset, dataset.dtype, None, f"the HDF5 dataset {dataset.name!r}")
-        self.chunks, self.layout = dataset.chunks, dataset_layout(dataset, self.name)
+        self.chunk, self.layout = dataset.chunks, dataset_layout(dataset, self.name)
         self._place, self._key = place, dataset.name
         self._inode = place and os.stat(place.address).st_ino
         self._closed: Reader | None = None
@@ -155,7 +155,7 @@ class JaxReader(SlicedReader):
         self.layout = Layout(self.shape, stored=False)
 
     def __reduce__(self) -> tuple:
-        return MemoryReader, (np.asarray(self.source), self.chunks)
+        return MemoryReader, (np.asarray(self.source), self.chunk)
 
     def read(self, box: Box, out: np.ndarray) -> None:
         self.check()

@@ -37,7 +37,7 @@ def wrap(x: Any, chunks: Any = None) -> Reader:
     sides = _chunk_shape(chunks, reader.shape[::step])[::step]
     # A supplied reader may be in use elsewhere.
     reader = copy.copy(reader) if hasattr(type(x), "__ooc_reader__") else reader
-    reader.chunks = sides
+    reader.chunk = sides
     return reader
 
 

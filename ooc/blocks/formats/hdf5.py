@@ -20,10 +20,16 @@ from ooc.blocks.reader import Layout, Reader
 from ooc.errors import CorruptDataError
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
+# The signature follows a user block of 0, 512, 1024, ... bytes.
+_OFFSETS = (0, *(2**power for power in range(9, 17)))
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 # netCDF puts this before the name of a variable that is named like a dimension, but is not its coordinate.
 _RENAMED = "_nc4_non_coord_"
 _MATLAB_NUMBERS = {"double", "single", "logical", *(f"{u}int{n}" for u in ("", "u") for n in (8, 16, 32, 64))}
+
+
+def is_hdf5(file: Place, start: bytes) -> bool:
+    return any(start.startswith(MAGIC, offset) for offset in _OFFSETS)
 
 
 class Hdf5Reader(Reader):
@@ -37,7 +43,7 @@ class Hdf5Reader(Reader):
     ) -> None:
         self.place, self.version, self.key, self.name = place, version, dataset.name, name
         self.dtype = checked_dtype(dtype, name)
-        self.shape, self.chunks = shape, dataset.chunks
+        self.shape, self.chunk = shape, dataset.chunks
         self.layout = dataset_layout(dataset, name, place.latency)
         self.token = repr((place.address, version, self.key, shape, str(self.dtype)))
         # The values of these lie in other files, whose changes cannot be seen from here.

@@ -1,23 +1,106 @@
-"""Tell from its content what a path holds, and open it."""
+"""The formats that ooc reads, and how to tell from its content which one a path holds.
+
+A new format is a file in this folder, with its `Reader`, and an entry in `FORMATS`.
+"""
 
 import os
 import stat
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from ooc.blocks.formats import bed, hdf5, npy, safetensors
+from ooc.blocks.formats import bed, hdf5, npy, npz, safetensors
 from ooc.blocks.formats.collection import Collection
-from ooc.blocks.formats.npz import npz_collection
-from ooc.blocks.formats.zarr.group import open_store
-from ooc.blocks.formats.zarr.metadata import FILENAMES, find_document, read_json
-from ooc.blocks.io.limits import MAX_METADATA_BYTES, MalformedError
-from ooc.blocks.io.places import LocalPlace, Place, RemotePlace
+from ooc.blocks.formats.zarr import group
+from ooc.blocks.formats.zarr.metadata import FILENAMES
+from ooc.blocks.io.limits import MalformedError
+from ooc.blocks.io.places import Place, RemotePlace
 from ooc.blocks.io.zip import MAGIC as ZIP_MAGIC
 from ooc.blocks.io.zip import Archive, ZipPlace
 from ooc.blocks.reader import Reader
 
-# HDF5's signature follows a user block of 0, 512, 1024, ... bytes.
-_HDF5_OFFSETS = (0, *(2**power for power in range(9, 17)))
-_MODEL_FILES = ("model.safetensors.index.json", "model.safetensors")
-_SUFFIXES = (".npy", ".npz", ".zip", ".bed", ".safetensors", ".h5", ".hdf5", ".h5ad", ".nc", ".mat")
+# Enough for HDF5's signature after a user block of 64 KiB, and still one small request to a server.
+_START_BYTES = 2**16 + 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """How one format is recognised and opened."""
+
+    # As the error for an unknown file lists it.
+    name: str
+    # Of its files, in lower case. They never decide the format. A URL that ends in one is tried as a file
+    # before it is tried as a folder, and `store` refuses to give a Zarr folder such a name.
+    suffixes: tuple[str, ...] = ()
+    # Whether a file is in this format, given the file and its first 64 KiB.
+    recognises: Callable[[Place, bytes], bool]
+    # The file's one array, or its named arrays. It reads only headers.
+    open: Callable[[Place], Reader | Collection]
+    # For a format that is also a folder of files. It gives None for any other folder.
+    open_folder: Callable[[Place], Reader | Collection | None] = lambda folder: None
+
+
+def _is_bed(file: Place, start: bytes) -> bool:
+    # A safetensors file begins with a length, whose first two bytes can be those of a .bed file.
+    return start.startswith(bed.MAGIC) and (start[2:3] == b"\x01" or not safetensors.is_safetensors(start))
+
+
+def _open_zip(file: Place) -> Reader | Collection:
+    """A zipped Zarr store, or else an archive of .npy files."""
+    root = ZipPlace(Archive(file))
+    names = root.archive.members
+    # Zipping a store's folder, rather than its content, puts it one level down.
+    stores = {name.rpartition("/")[0] for name in names if name.rpartition("/")[2] in FILENAMES}
+    top = min(stores, key=len, default=None)
+    if top is not None and all(not top or f"{store}/".startswith(f"{top}/") for store in stores):
+        return _folder(root.child(top))
+    if top is not None:
+        raise ValueError(f"{root.name} holds several Zarr stores and no group above them. Unzip it first.")
+    if any(name.endswith(".pkl") for name in names):
+        raise ValueError(f"{root.name} holds a pickle, which ooc never loads. Save it as safetensors.")
+    return npz.npz_collection(root)
+
+
+# The first that recognises a file opens it, so those with a signature of their own come first.
+FORMATS = [
+    Format(
+        name=".npy",
+        suffixes=(".npy",),
+        recognises=lambda file, start: start.startswith(npy.MAGIC),
+        open=npy.npy_reader,
+    ),
+    Format(
+        name=".npz",
+        suffixes=(".npz", ".zip"),
+        recognises=lambda file, start: start.startswith(ZIP_MAGIC),
+        open=_open_zip,
+    ),
+    Format(name="PLINK .bed", suffixes=(".bed",), recognises=_is_bed, open=bed.BedReader),
+    Format(
+        name="safetensors",
+        suffixes=(".safetensors",),
+        recognises=lambda file, start: safetensors.is_safetensors(start),
+        open=safetensors.safetensors_collection,
+    ),
+    Format(
+        name="HDF5 (with netCDF-4)",
+        suffixes=(".h5", ".hdf5", ".h5ad", ".nc", ".mat"),
+        recognises=hdf5.is_hdf5,
+        open=hdf5.hdf5_collection,
+    ),
+    Format(
+        name="Zarr",
+        recognises=lambda file, start: file.address.rpartition("/")[2] in FILENAMES,
+        open=lambda file: _folder(file.parent()),
+        open_folder=group.open_folder,
+    ),
+    Format(
+        name="a safetensors index",
+        recognises=safetensors.is_index,
+        open=safetensors.index_collection,
+        open_folder=safetensors.open_model_folder,
+    ),
+]
+# The signatures of files that people try and ooc cannot read, each with what to do instead.
 _UNREADABLE = {
     (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "a classic netCDF file. Convert it to netCDF-4: nccopy -k nc4",
     (b"MATLAB 5.0",): "a MATLAB file from before version 7.3. Save it again with '-v7.3'",
@@ -28,7 +111,12 @@ _UNREADABLE = {
 }
 
 
+def file_suffixes() -> tuple[str, ...]:
+    return tuple(suffix for entry in FORMATS for suffix in entry.suffixes)
+
+
 def recognise(place: Place) -> Reader | Collection:
+    """Open `place` in the format that its content shows."""
     if isinstance(place, RemotePlace):
         return _remote(place)
     mode = os.stat(place.address).st_mode
@@ -43,27 +131,28 @@ def recognise(place: Place) -> Reader | Collection:
 
 def _remote(place: RemotePlace) -> Reader | Collection:
     """A URL does not say whether it is a file or a prefix, so its suffix decides which to try first."""
-    likely_file = place.address.lower().endswith((*_SUFFIXES, ".json"))
+    likely_file = place.address.lower().endswith((*file_suffixes(), ".json"))
     if not likely_file:
         try:
-            if document := find_document(place):
-                return open_store(place, document)
+            if found := _known_folder(place):
+                return found
         except PermissionError:
             # A signed URL is good for its own object only.
             return _file(place)
     if place.remote.key and place.remote.exists():
         return _file(place)
-    if likely_file and (document := find_document(place)):
-        return open_store(place, document)
+    if likely_file and (found := _known_folder(place)):
+        return found
     raise FileNotFoundError(f"{place.name} does not exist: there is no such object, and no Zarr store.")
 
 
+def _known_folder(place: Place) -> Reader | Collection | None:
+    return next(filter(None, (entry.open_folder(place) for entry in FORMATS)), None)
+
+
 def _folder(place: Place) -> Reader | Collection:
-    if document := find_document(place):
-        return open_store(place, document)
-    for filename in _MODEL_FILES:
-        if isinstance(place, LocalPlace) and os.path.isfile(place.child(filename).address):
-            return _file(place.child(filename))
+    if found := _known_folder(place):
+        return found
     raise MalformedError(
         f"{place.name} is a folder but not a Zarr store: it has no zarr.json, .zarray or .zgroup."
     )
@@ -71,39 +160,11 @@ def _folder(place: Place) -> Reader | Collection:
 
 def _file(place: Place) -> Reader | Collection:
     with place.open() as blob:
-        start = blob.read(0, _HDF5_OFFSETS[-1] + len(hdf5.MAGIC))
-        size = blob.size
-    if start.startswith(npy.MAGIC):
-        return npy.npy_reader(place)
-    if start.startswith(ZIP_MAGIC):
-        return _archive(ZipPlace(Archive(place)))
-    if start.startswith(bed.MAGIC) and (start[2:3] == b"\x01" or not safetensors.is_safetensors(start)):
-        return bed.BedReader(place)
-    if safetensors.is_safetensors(start):
-        return safetensors.safetensors_collection(place)
-    if any(start.startswith(hdf5.MAGIC, offset) for offset in _HDF5_OFFSETS):
-        return hdf5.hdf5_collection(place)
-    if place.address.rpartition("/")[2] in FILENAMES:
-        return _folder(place.parent())
-    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{") and size <= MAX_METADATA_BYTES:
-        files = read_json(place).get("weight_map")
-        if isinstance(files, dict):
-            return safetensors.index_collection(place, files)
+        start = blob.read(0, _START_BYTES)
+    for entry in FORMATS:
+        if entry.recognises(place, start):
+            return entry.open(place)
     raise _unrecognised(place, start)
-
-
-def _archive(root: ZipPlace) -> Reader | Collection:
-    names = root.archive.members
-    # Zipping a store's folder, rather than its content, puts it one level down.
-    stores = {name.rpartition("/")[0] for name in names if name.rpartition("/")[2] in FILENAMES}
-    top = min(stores, key=len, default=None)
-    if top is not None and all(not top or f"{store}/".startswith(f"{top}/") for store in stores):
-        return _folder(root.child(top))
-    if top is not None:
-        raise ValueError(f"{root.name} holds several Zarr stores and no group above them. Unzip it first.")
-    if any(name.endswith(".pkl") for name in names):
-        raise ValueError(f"{root.name} holds a pickle, which ooc never loads. Save it as safetensors.")
-    return npz_collection(root)
 
 
 def _unrecognised(place: Place, start: bytes) -> Exception:
@@ -117,6 +178,6 @@ def _unrecognised(place: Place, start: bytes) -> Exception:
             f"{place.name} is text, which cannot be read in place. Convert it to .npy, Zarr or HDF5."
         )
     return MalformedError(
-        f"{place.name} is damaged, or not in a format that ooc recognises: Zarr, .npy, .npz, HDF5, netCDF-4, "
-        "safetensors or PLINK .bed. For headerless binary, pass shape= and dtype=."
+        f"{place.name} is damaged, or not in a format that ooc recognises: "
+        f"{', '.join(entry.name for entry in FORMATS)}. For headerless binary, pass shape= and dtype=."
     )

@@ -1,15 +1,14 @@
 """Safetensors files, and the index of a model that is sharded over several."""
 
-from collections.abc import Mapping
-from typing import Any
+import os
 
 import numpy as np
 
 from ooc.blocks.dtypes import BFLOAT16
 from ooc.blocks.formats.collection import Collection, inside
 from ooc.blocks.formats.flat import FlatReader
-from ooc.blocks.io.limits import MAX_METADATA_BYTES, MalformedError, checked_shape, parse_json
-from ooc.blocks.io.places import Place
+from ooc.blocks.io.limits import MAX_METADATA_BYTES, MalformedError, checked_shape, parse_json, read_json
+from ooc.blocks.io.places import LocalPlace, Place
 from ooc.blocks.reader import Reader
 
 _DTYPES = {
@@ -29,7 +28,11 @@ def is_safetensors(start: bytes) -> bool:
 def safetensors_collection(place: Place) -> Collection:
     version = place.version()
     with place.open() as blob:
-        length = int.from_bytes(blob.read(0, 8), "little")
+        start = blob.read(0, 8)
+        length = int.from_bytes(start, "little")
+        if start == b"version ":
+            # A model's folder or index leads here by name, whatever the file holds.
+            raise ValueError(f"{place.name} is a Git LFS pointer. Fetch the data: git lfs pull.")
         if length > min(version.size - 8, MAX_METADATA_BYTES):
             raise MalformedError(
                 f"{place.name} is truncated or malformed: it claims a safetensors header of {length} bytes."
@@ -57,8 +60,29 @@ def safetensors_collection(place: Place) -> Collection:
     return Collection(place.name, lambda group: inside(tensors, group), member)
 
 
-def index_collection(place: Place, files: Mapping[str, Any]) -> Collection:
-    """`files` is the index's "weight_map", from each tensor to the file beside it that holds it."""
+def is_index(file: Place, start: bytes) -> bool:
+    is_json = start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+    if not is_json or file.version().size > MAX_METADATA_BYTES:
+        return False
+    return isinstance(read_json(file).get("weight_map"), dict)
+
+
+def open_model_folder(folder: Place) -> Collection | None:
+    """A model as Hugging Face's libraries save it. Over a network, the looking would slow every open."""
+    if not isinstance(folder, LocalPlace):
+        return None
+    if os.path.isfile((index := folder.child("model.safetensors.index.json")).address):
+        return index_collection(index)
+    if os.path.isfile((file := folder.child("model.safetensors")).address):
+        return safetensors_collection(file)
+    return None
+
+
+def index_collection(place: Place) -> Collection:
+    """The index's "weight_map" leads from each tensor to the file beside it that holds it."""
+    files = read_json(place).get("weight_map")
+    if not isinstance(files, dict):
+        raise MalformedError(f'{place.name} is malformed: it has no "weight_map".')
 
     def member(key: str) -> Reader | None:
         if key not in files:

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from ooc.blocks.boxes import Shape
+from ooc.blocks.io.places import Place
 from ooc.errors import CorruptDataError
 
 MAX_AXES = 32
@@ -32,6 +33,11 @@ def checked_shape(sides: object, itemsize: int, owner: str, what: str = "shape")
             f"2**{limit.bit_length() - 1} bytes. Its header is probably damaged."
         )
     return tuple(sides)
+
+
+def read_json(place: Place) -> dict[str, Any]:
+    with place.open() as blob:
+        return parse_json(blob.read_all(MAX_METADATA_BYTES).tobytes(), place.name)
 
 
 def parse_json(text: bytes, owner: str) -> dict[str, Any]:

@@ -11,6 +11,11 @@ from ooc.blocks.reader import Reader
 _SPARSE = ("csr_matrix", "csc_matrix")
 
 
+def open_folder(place: Place) -> Reader | Collection | None:
+    document = find_document(place)
+    return None if document is None else open_store(place, document)
+
+
 def open_store(place: Place, document: Document) -> Reader | Collection:
     if not document.is_group:
         return ZarrReader(place, parse_spec(document.fields, place.name), document)

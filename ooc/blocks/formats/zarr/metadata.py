@@ -10,7 +10,7 @@ import numpy as np
 from ooc.blocks.boxes import Shape
 from ooc.blocks.dtypes import BFLOAT16, SUPPORTED, checked_dtype
 from ooc.blocks.formats.zarr.codecs import Pipeline, named
-from ooc.blocks.io.limits import MAX_METADATA_BYTES, MalformedError, checked_shape, parse_json
+from ooc.blocks.io.limits import MalformedError, checked_shape, read_json
 from ooc.blocks.io.places import Place, Version
 
 FORMAT = 1
@@ -63,11 +63,6 @@ class Spec:
             return self.prefix or "0"
         numbers = self.separator.join(map(str, index))
         return f"{self.prefix}{self.separator}{numbers}" if self.prefix else numbers
-
-
-def read_json(place: Place) -> dict[str, Any]:
-    with place.open() as blob:
-        return parse_json(blob.read_all(MAX_METADATA_BYTES).tobytes(), place.name)
 
 
 def find_document(place: Place) -> Document | None:

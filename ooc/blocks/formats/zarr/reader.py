@@ -45,7 +45,7 @@ class ZarrReader(Reader):
         pipeline, axes = spec.pipeline, tuple(range(len(spec.shape)))
         self.transposed = len(axes) > 1 and pipeline.order == axes[::-1]
         step = -1 if self.transposed else 1
-        self.shape, self.chunks = spec.shape[::step], spec.chunks[::step]
+        self.shape, self.chunk = spec.shape[::step], spec.chunks[::step]
         self._permuted = pipeline.order != axes
         self._strides = c_strides(pipeline.shape, self.dtype.itemsize)
         self._grid_strides = c_strides(list(map(ceil_div, spec.shape, spec.chunks)), 1)
@@ -60,7 +60,7 @@ class ZarrReader(Reader):
         else:
             self._spare = 0
         index = 2 * spec.sharding.index.nbytes if spec.sharding else 0
-        self.layout = Layout(self.chunks, not self._in_place, self._spare + index, place.latency)
+        self.layout = Layout(self.chunk, not self._in_place, self._spare + index, place.latency)
         self._meaning = hashlib.sha256(repr(spec).encode()).hexdigest()
         self.token = repr((place.address, spec.write_id or self._version, self._meaning))
         # Pages of a bitmap of the chunks whose checksum has passed.
