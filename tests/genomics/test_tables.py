@@ -1,7 +1,10 @@
 """Tables of phenotypes, weights and frequencies, as people save them."""
 
+import bz2
 import gzip
+import lzma
 
+import numcodecs
 import numpy as np
 import pandas as pd
 import pytest
@@ -41,6 +44,12 @@ FORMS = {
     "utf-16": lambda text: text.encode("utf-16"),
     "old mac": lambda text: text.replace("\n", "\r").rstrip(),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "bgzip": lambda text: gzip.compress(text[:20].encode()) + gzip.compress(text[20:].encode()),
+    "gzipped code page": lambda text: gzip.compress(text.encode("cp1252")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+    "zstd": lambda text: numcodecs.Zstd().encode(text.encode()),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-le"),
     "title": lambda text: "Results by IID, ID and ALLELE\n\n# made in 2024\n" + text,
     "blank rows": below_header("\n\t\t\t\n# a comment\n"),
     "repeated header": lambda text: text + text.partition("\n")[0],
@@ -76,6 +85,11 @@ def test_every_form_gives_the_same_values(form, gt, saved, monkeypatch):
     assert_array_equal(weights.rows.numbers, [[0.5, -1], [2.25, 1000.5]])
 
 
+def test_a_download_that_was_unpacked_and_kept_its_suffix(gt, tmp_path):
+    (tmp_path / "pheno.txt.gz").write_bytes(PHENO.encode())
+    assert_array_equal(read_samples(tmp_path / "pheno.txt.gz", gt, "pheno"), VALUES)
+
+
 @pytest.mark.parametrize("missing", ["", "nan", "N/A", "#N/A", ".", "NULL", "-9"])
 def test_spellings_of_missing(missing, gt, saved):
     assert_array_equal(read_samples(saved(PHENO.replace("\tNA\n", f"\t{missing}\n")), gt, "pheno"), VALUES)
@@ -94,6 +108,9 @@ def test_spellings_of_missing(missing, gt, saved):
         ("IID Y\n", "no rows"),
         ("", "empty"),
         (gzip.compress(PHENO.encode())[:-12], "truncated"),
+        (gzip.compress(PHENO.encode())[:12] + b"\xff" * 40, "damaged"),
+        (bz2.compress(PHENO.encode())[:12] + b"\xff" * 40, "damaged"),
+        (numcodecs.Zstd().encode(PHENO.encode())[:-12], "truncated"),
         (b"PK\x03\x04", "workbook"),
     ],
 )
@@ -171,9 +188,10 @@ def test_frequencies_from_a_file(gt, saved):
         alt_frequency(gt, saved(content.replace("0.25", "25")), {})
 
 
-def test_a_fam_and_bim_from_windows(gt, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16", "utf-16-le"])
+def test_a_fam_and_bim_from_windows(encoding, gt, tmp_path):
     for path in (tmp_path / "a.fam", tmp_path / "a.bim"):
-        path.write_bytes(path.read_bytes().decode().replace("\n", "\r\n\r\n").encode("utf-8-sig"))
+        path.write_bytes(path.read_bytes().decode().replace("\n", "\r\n\r\n").encode(encoding))
     again = genomics.open(tmp_path / "a")
     assert again.samples.equals(gt.samples) and again.variants.equals(gt.variants)
     assert list(again.samples["IID"]) == ["007", "1e5", "NA12878", "Zoë"]

@@ -1,15 +1,15 @@
 """PLINK 1 genotypes: samples x variants, int8 counts of allele A1, -1 where missing."""
 
-import codecs
 import dataclasses
-import io
 import itertools
+from collections.abc import Iterator
 
 import numpy as np
 
 from ooc.blocks.boxes import Box, ceil_div
 from ooc.blocks.formats.flat import FlatReader
 from ooc.blocks.io.limits import MalformedError
+from ooc.blocks.io.lines import numbered_lines
 from ooc.blocks.io.places import BlobFile, Place
 from ooc.blocks.io.strided import PIECE
 from ooc.blocks.reader import Packing, Reader
@@ -17,8 +17,7 @@ from ooc.blocks.reader import Packing, Reader
 MAGIC = b"\x6c\x1b"
 _VALUES = (2, -1, 1, 0)
 # The four genotypes in each possible byte, as one word, so that unpacking is a single look-up.
-_TABLE = np.array(_VALUES, np.int8)[np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3].view(np.uint32)[:, 0]
-_MAX_LINE = 2**24
+_WORDS = np.array(_VALUES, np.int8)[np.arange(256)[:, None] >> np.arange(0, 8, 2) & 3].view(np.uint32)[:, 0]
 
 
 class BedReader(Reader):
@@ -31,7 +30,7 @@ class BedReader(Reader):
             raise MalformedError(
                 f"{self.name} is not a PLINK 1 .bed file. If it is a .pgen, convert it: plink2 --make-bed."
             )
-        samples, variants = (count_records(companion(place, suffix)) for suffix in ("fam", "bim"))
+        samples, variants = (sum(1 for _ in records(companion(place, suffix))) for suffix in ("fam", "bim"))
         self.transposed = mode == b"\x01"
         self.shape = (variants, samples) if self.transposed else (samples, variants)
         packed = (self.shape[0], ceil_div(self.shape[1], 4))
@@ -57,9 +56,9 @@ class BedReader(Reader):
         step = max(min(out.nbytes // 2, PIECE) // 12, 16)
         height, width = max(step // raw.shape[1], 1), min(step, raw.shape[1])
         for top, left in itertools.product(range(0, len(raw), height), range(0, raw.shape[1], width)):
-            values = _TABLE.take(raw[top : top + height, left : left + width]).view(np.int8)
-            target = out[top : top + height, max(4 * left - skip, 0) : 4 * (left + width) - skip]
-            target[...] = values[:, 0 if left else skip :][:, : target.shape[1]]
+            values = _WORDS.take(raw[top : top + height, left : left + width]).view(np.int8)
+            part = out[top : top + height, max(4 * left - skip, 0) : 4 * (left + width) - skip]
+            part[...] = values[:, 0 if left else skip :][:, : part.shape[1]]
 
     def check(self) -> None:
         self._raw.check()
@@ -92,25 +91,32 @@ def companion(bed: Place, suffix: str) -> Place:
     )
 
 
-def count_records(place: Place) -> int:
-    """The lines of a .fam or .bim that are neither blank nor comments."""
+def records(place: Place) -> Iterator[tuple[int, list[str]]]:
+    """The line number and fields of each sample of a .fam, or each variant of a .bim."""
     with place.open() as blob:
-        wide = blob.read(0, 2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-        stream = io.BufferedReader(BlobFile(blob), 2**22 if place.latency else 2**16)
-        text = io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", errors="replace")
-        count, fields = 0, None
-        while line := text.readline(_MAX_LINE):
-            words = line.split(None, 5)
+        first = True
+        for number, line in numbered_lines(BlobFile(blob), place.name):
+            words = line.split()
             if not words or words[0][0] == "#" or words == ["\x1a"]:
                 continue
             # A stray line would shift every sample or variant, often without changing the .bed's size.
-            if len(words) < 5 or (fields is None and _is_heading(words)):
+            if len(words) < 5 or (first and _is_heading(words)):
                 raise MalformedError(
-                    f"{place.name} has the line {line.strip()[:80]!r}, which is not a PLINK record: six "
+                    f"{place.name}, line {number}: {line.strip()[:80]!r} is not a PLINK record: six "
                     "columns, separated by spaces or tabs, with no heading. Correct or remove that line."
                 )
-            count, fields = count + 1, len(words)
-    return count
+            first = False
+            yield number, _fields(line, words)
+
+
+def _fields(line: str, words: list[str]) -> list[str]:
+    fields = words
+    if len(words) != 6:
+        # Between tabs a field may hold blanks, or be empty without shifting the others.
+        between_tabs = (line.strip() if len(words) > 6 else line.rstrip()).split("\t")
+        if len(between_tabs) == 6:
+            fields = [field.strip() for field in between_tabs]
+    return [field.strip('"') for field in fields] if '"' in line else fields
 
 
 def _is_heading(words: list[str]) -> bool:

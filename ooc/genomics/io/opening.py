@@ -1,7 +1,6 @@
 """Open PLINK file sets and VCF-Zarr stores as genotypes."""
 
 import contextlib
-import io
 import os
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -12,11 +11,10 @@ import zarr
 
 import ooc
 from ooc.array import Array
-from ooc.blocks.formats.bed import companion
-from ooc.blocks.io.places import BlobFile, Place, RemotePlace, place_of
+from ooc.blocks.formats.bed import companion, records
+from ooc.blocks.io.places import Place, RemotePlace, place_of
 from ooc.blocks.io.remote import is_url
 from ooc.genomics.genotypes import Genotypes
-from ooc.genomics.io.text import decoded
 from ooc.options import resolve
 
 Path = str | os.PathLike[str]
@@ -33,9 +31,27 @@ class _Part(NamedTuple):
 
 
 def open(paths: Path | Iterable[Path], *, storage_options: Mapping[str, Any] | None = None) -> Genotypes:
-    """A PLINK set (its prefix or one of its files) or a VCF-Zarr store; or several, joined along variants.
+    r"""Open a PLINK 1 set or a VCF-Zarr store; or several, joined along variants.
 
-    The tables of samples and variants are read now, and the calls when they are needed.
+    The samples and variants are read now, and the calls when a job needs them.
+
+    Args:
+        paths: A PLINK set, by its prefix or any of its three files, or a VCF-Zarr store; a path or a URL.
+            A list, such as one set for each chromosome, needs the same samples in the same order in each.
+        storage_options: The credentials and endpoint of an object store.
+
+    Returns:
+        The genotypes: the lazy array `calls` (samples x variants, int8 counts of ALT, -1 where missing),
+        and the DataFrames `samples` and `variants`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("study.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0b1100, 0b0110]))
+        >>> _ = Path("study.fam").write_text("f ann 0 0 2 -9\nf bob 0 0 1 -9\n")
+        >>> _ = Path("study.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("study")
+        >>> gt.samples["IID"].tolist(), gt.calls.compute().tolist()
+        (['ann', 'bob'], [[2, 1], [0, -1]])
     """
     storage_options = resolve({"storage_options": storage_options}).storage_options
     names = [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
@@ -76,35 +92,25 @@ def _open_part(path: str, storage_options: Mapping[str, Any] | None) -> _Part:
     return _open_vcz(path, storage_options)
 
 
-def _records(place: Place) -> tuple[list[int], list[list[str]]]:
-    """The line numbers and fields of the lines that `ooc.open` counts."""
+def _even_records(place: Place) -> tuple[list[int], list[list[str]]]:
+    """The line numbers and the fields of a .fam or .bim, whose records must all be equally long."""
     numbers: list[int] = []
-    records: list[list[str]] = []
-    with place.open() as blob:
-        for number, line in enumerate(decoded(io.BufferedReader(BlobFile(blob), 2**20)), 1):
-            fields = line.split()
-            if not fields or fields[0][0] == "#" or fields == ["\x1a"]:
-                continue
-            # Between tabs a cell may hold blanks, or be empty without shifting the others.
-            cells = (line.strip() if len(fields) > 6 else line.rstrip()).split("\t")
-            if len(fields) != 6 and len(cells) == 6:
-                fields = [cell.strip() for cell in cells]
-            if '"' in line:
-                fields = [field.strip('"') for field in fields]
-            if len(fields) < 5 or len(fields) != len(records[0] if records else fields):
-                raise ValueError(
-                    f"{place.name}, line {number}: found {len(fields)} columns, where a record has "
-                    f"{len(records[0]) if records else 6}. Correct that line."
-                )
-            numbers.append(number)
-            records.append(fields)
-    return numbers, records
+    rows: list[list[str]] = []
+    for number, fields in records(place):
+        if rows and len(fields) != len(rows[0]):
+            raise ValueError(
+                f"{place.name}, line {number}: found {len(fields)} columns, where a record has "
+                f"{len(rows[0])}. Correct that line."
+            )
+        numbers.append(number)
+        rows.append(fields)
+    return numbers, rows
 
 
 def _read_fam(place: Place) -> pd.DataFrame:
-    _, records = _records(place)
+    _, rows = _even_records(place)
     names = ["FID", "IID", "PAT", "MAT", "SEX", "PHENO1"]
-    samples = pd.DataFrame([[*fields, "-9"][:6] for fields in records], columns=names, dtype=str)
+    samples = pd.DataFrame([[*fields, "-9"][:6] for fields in rows], columns=names, dtype=str)
     codes = {"1": 1, "M": 1, "2": 2, "F": 2}
     samples["SEX"] = np.array([codes.get(sex.upper(), 0) for sex in samples["SEX"]], np.int8)
     values = pd.to_numeric(samples["PHENO1"], errors="coerce").astype(float)
@@ -115,11 +121,11 @@ def _read_fam(place: Place) -> pd.DataFrame:
 
 
 def _read_bim(place: Place) -> pd.DataFrame:
-    numbers, records = _records(place)
-    width = len(records[0]) if records else 6
+    numbers, rows = _even_records(place)
+    width = len(rows[0]) if rows else 6
     if width > 6:
         raise ValueError(f"{place.name}, line {numbers[0]}: found {width} columns, where a record has 6.")
-    cells = np.array(records, object).reshape(-1, width)
+    cells = np.array(rows, object).reshape(-1, width)
     try:
         positions = cells[:, -3].astype(np.int64)
     except ValueError:

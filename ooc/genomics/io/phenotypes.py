@@ -93,8 +93,8 @@ def _rows_of_samples(rows: Rows, fids: np.ndarray | None, iids: np.ndarray, gt: 
         row = known[index.duplicated().argmax()]
         first = rows.places[(iids == iids[row]).argmax()]
         raise ValueError(
-            f"{rows.place(row)}: the sample {_shown(iids[row])} is also on {rows.unit} {first}. Keep one row "
-            "for each sample."
+            f"{rows.place(row)}: the sample {_shown(iids[row])} is also on {rows.place_name} {first}. "
+            "Keep one row for each sample."
         )
     if not len(known):
         example = f"its first is {_shown(iids[0])}" if len(iids) else "it has no rows"

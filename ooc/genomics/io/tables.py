@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import DTypeLike
 
-from ooc.genomics.io.text import MISSING, Line, TableHeader, canonical, find_header, numbered_lines
+from ooc.genomics.io.text import MISSING, Line, TableHeader, canonical, filled_lines, find_header
 
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 _BATCH_CHARACTERS = 2**22
@@ -35,13 +35,14 @@ class Rows:
     """The chosen columns: `texts` holds strings, and `numbers` has NaN where a value is missing."""
 
     name: str
-    unit: str
+    # What `places` count: "line" in a file, "row" in a DataFrame.
+    place_name: str
     places: np.ndarray
     texts: dict[int, np.ndarray]
     numbers: np.ndarray
 
     def place(self, row: int) -> str:
-        return f"{self.name}, {self.unit} {self.places[row]}"
+        return f"{self.name}, {self.place_name} {self.places[row]}"
 
 
 class TextTable:
@@ -103,7 +104,7 @@ def opened(
         yield _Frame(f"The table {what}", source)
     elif isinstance(source, str | os.PathLike):
         path = os.path.expanduser(source)
-        with numbered_lines(path) as lines:
+        with filled_lines(path) as lines:
             yield _File(repr(path), *find_header(path, lines, has_keys, keys, stem))
     else:
         raise TypeError(f"{what} is a {type(source).__name__}. Pass a path or a DataFrame with ids.")

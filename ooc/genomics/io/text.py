@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import bz2
-import codecs
 import csv
-import gzip
-import io
 import itertools
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import BinaryIO
+
+from ooc.blocks.extras import require
+from ooc.blocks.io.lines import numbered_lines
 
 MISSING = frozenset(("", ".", "-", "--", "?", "na", "n/a", "n.a.", "#n/a", "#na", "nan", "-nan", "<na>")) | {
     "null",
@@ -25,7 +22,6 @@ MISSING = frozenset(("", ".", "-", "--", "?", "na", "n/a", "n.a.", "#n/a", "#na"
 # None stands for any run of blanks.
 _DELIMITERS = ("\t", ";", ",", "|", None)
 _BLANK = ' \t\n\x1a\xa0,;|"\ufeff'
-_COMPRESSED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
 _HEAD_LINES = 2000
 _WORD = re.compile(r'"([^"]*)"(?!\S)|(\S+)')
 _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
@@ -33,37 +29,28 @@ _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 Line = tuple[int, str]
 
 
-def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("ooc-windows", _as_windows_text)
-
-
-def decoded(stream: Any) -> IO[str]:
-    """The text of a buffered stream in UTF-8, UTF-16 or Windows' code page, with any line ends."""
-    start = stream.peek(2)[:2]
-    if start in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return io.TextIOWrapper(stream, "utf-16", "replace")
-    if len(start) == 2 and 0 in start:
-        return io.TextIOWrapper(stream, "utf-16-le" if start[0] else "utf-16-be", "replace")
-    return io.TextIOWrapper(stream, "utf-8-sig", "ooc-windows")
-
-
 @contextmanager
-def numbered_lines(path: str) -> Iterator[Iterator[Line]]:
-    """The lines that are not blank, with their numbers."""
+def filled_lines(path: str) -> Iterator[Iterator[Line]]:
+    """The lines that are not blank, with their numbers. The file may be compressed."""
+    xopen = require("xopen", "genomics", f"Reading {path!r}").xopen
     with open(path, "rb") as file:
-        start = file.peek(8)
-        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x28\xb5\x2f\xfd")):
+        if file.peek(4).startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise ValueError(f"{path!r} is a workbook or an archive. Save it as text, plain or gzipped.")
-        unpack = next((f for magic, f in _COMPRESSED.items() if start.startswith(magic)), None)
-        try:
-            with decoded(unpack(file) if unpack else file) as text:
-                yield ((number, line) for number, line in enumerate(text, 1) if line.lstrip(_BLANK))
-        except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
-            raise ValueError(f"{path!r} is truncated or damaged: {error}") from None
+        # Given a name, xopen would go by its suffix, but browsers unpack a download and leave its ".gz".
+        file.raw.name = file.fileno()  # type: ignore[attr-defined]
+        with xopen(file, "rb", threads=0) as unpacked, closing(_filled(unpacked, path)) as lines:
+            yield lines
+
+
+def _filled(file: BinaryIO, path: str) -> Generator[Line]:
+    try:
+        yield from (line for line in numbered_lines(file, repr(path)) if line[1].lstrip(_BLANK))
+    except Exception as error:
+        # Each decompressor has an error class of its own, and which ones xopen uses depends on the platform.
+        # The system's errors, which have a number, say nothing against the file.
+        if isinstance(error, MemoryError | ImportError | Warning) or getattr(error, "errno", None):
+            raise
+        raise ValueError(f"{path!r} is truncated or damaged: {error}") from error
 
 
 def split(line: str, delimiter: str | None) -> list[str]:
