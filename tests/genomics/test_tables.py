@@ -203,3 +203,25 @@ def test_quotes_and_empty_cells_in_a_fam_and_bim_shift_nothing(gt, tmp_path):
     again = genomics.open(tmp_path / "a")
     assert again.variants.iloc[0].tolist() == ["1", 7, "", "G", "A"]
     assert again.samples.iloc[0].tolist() == ["", "007", "0", "0", 2, 1.5]
+
+
+def test_codes_that_pandas_wrote_as_floats(gt, tmp_path):
+    (tmp_path / "a.fam").write_text("".join(f"f {i}.0 0.0 0.0 {i % 2 + 1}.0 1.0\n" for i in range(4)))
+    (tmp_path / "a.bim").write_text("1.0 a 0 1.0 A G\n22.0 b 0 2.0 A G\nKI27.0 c 0 3.0 A G\n")
+    again = genomics.open(tmp_path / "a")
+    assert again.samples.iloc[1].tolist() == ["f", "1.0", "0", "0", 2, 1]
+    assert list(again.variants["CHROM"]) == ["1", "22", "KI27.0"]
+    assert_allclose(genomics.frequency(again)["ALT_FREQS"], [3 / 8, 4 / 8, 3 / 6])
+
+
+def test_no_phenotype_of_a_fam_is_lost_in_silence(gt, tmp_path):
+    (tmp_path / "a.fam").write_text("f a 0 0 1 NA\nf b 0 0 1 1,5\nf c 0 0 1 CEU\nf d 0 0 1 2.5\n")
+    with pytest.warns(UserWarning, match="a.fam', line 2: the phenotype '1,5' is not a number.* in 1 "):
+        assert_array_equal(genomics.open(tmp_path / "a").samples["PHENO1"], [np.nan, np.nan, np.nan, 2.5])
+
+
+@pytest.mark.parametrize("other", ["MALMÖ", "Malmö.", "Malmo\u0308"])
+def test_a_level_that_is_spelled_in_two_ways_is_reported(other, gt, saved):
+    content = f"IID site\n007 Malmö\n1e5 Lund\nNA12878 {other}\nZoë Malmö\n"
+    with pytest.warns(UserWarning, match="line 4: .* and 'Malmö' in the column 'site' count as two levels"):
+        assert read_samples(saved(content), gt, "covar", categories=True).shape == (4, 2)

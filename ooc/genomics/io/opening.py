@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -108,12 +109,23 @@ def _even_records(place: Place) -> tuple[list[int], list[list[str]]]:
 
 
 def _read_fam(place: Place) -> pd.DataFrame:
-    _, rows = _even_records(place)
+    numbers, rows = _even_records(place)
     names = ["FID", "IID", "PAT", "MAT", "SEX", "PHENO1"]
     samples = pd.DataFrame([[*fields, "-9"][:6] for fields in rows], columns=names, dtype=str)
-    codes = {"1": 1, "M": 1, "2": 2, "F": 2}
+    # pandas writes the codes of a column that had a gap as floats, and only "0" marks a founder.
+    samples[["PAT", "MAT"]] = samples[["PAT", "MAT"]].replace("0.0", "0")
+    codes = {"1": 1, "1.0": 1, "M": 1, "2": 2, "2.0": 2, "F": 2}
     samples["SEX"] = np.array([codes.get(sex.upper(), 0) for sex in samples["SEX"]], np.int8)
     values = pd.to_numeric(samples["PHENO1"], errors="coerce").astype(float)
+    # Words are PLINK 2's categories or spell a gap, but what begins like a number was meant as one.
+    unread = samples["PHENO1"][values.isna()]
+    if len(unread := unread[unread.str.match("[-+\u2212]?[.,]?[0-9]")]):
+        warnings.warn(
+            f"{place.name}, line {numbers[unread.index[0]]}: the phenotype {unread.iloc[0]!r} is not a "
+            f"number. It counts as missing, in {len(unread)} samples in all. Write numbers with a decimal "
+            "point and no separator.",
+            stacklevel=2,
+        )
     values = values.mask(values == -9)
     # Among the codes for controls and cases, 0 is missing too.
     samples["PHENO1"] = values.mask(values == 0) if values.dropna().isin([0, 1, 2]).all() else values
@@ -136,7 +148,9 @@ def _read_bim(place: Place) -> pd.DataFrame:
                 f"{place.name}, line {numbers[bad[0]]}: the position {cells[bad[0], -3]!r} is not a "
                 "whole number."
             ) from None
-    return _variant_table(cells[:, 0], positions, cells[:, 1], cells[:, -1], cells[:, -2])
+    # pandas writes chromosome 1 as 1.0 if the column had a gap.
+    chromosomes = [name.removesuffix(".0") if name[:-2].isdigit() else name for name in cells[:, 0]]
+    return _variant_table(chromosomes, positions, cells[:, 1], cells[:, -1], cells[:, -2])
 
 
 def _variant_table(chrom: Any, positions: np.ndarray, ids: Any, ref: Any, alt: Any) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Read phenotypes and covariates, and put their rows in the order of the samples."""
 
+import unicodedata
 import warnings
 from contextlib import AbstractContextManager
 
@@ -51,6 +52,7 @@ def read_samples(source: TableLike, gt: Genotypes, what: str, *, categories: boo
     for i in wanted:
         name, cells = table.names[i], rows.texts[i]
         if categories and (indicators := _indicators(name, cells, found)) is not None:
+            _warn_of_respellings(rows, name, cells)
             columns.update(indicators)
             continue
         values = converter.convert(cells, name, rows.place)
@@ -76,6 +78,20 @@ def _indicators(name: str, cells: np.ndarray, found: np.ndarray) -> dict[str, np
         f"{name}={level}": np.where(values.isna(), np.nan, values == level)
         for level in levels[1:] or words[:1]
     }
+
+
+def _warn_of_respellings(rows: Rows, name: str, cells: np.ndarray) -> None:
+    """Levels such as "North" and "NORTH" are probably one, but "a" and "A" may well be two."""
+    spellings: dict[str, str] = {}
+    for word in pd.unique(cells):
+        first = spellings.setdefault(unicodedata.normalize("NFKC", word).casefold().rstrip("."), word)
+        if first != word and word.lower() not in MISSING:
+            warnings.warn(
+                f"{rows.place(int((cells == word).argmax()))}: {word!r} and {first!r} in the column {name!r} "
+                "count as two levels. If they are one, spell them alike.",
+                stacklevel=4,
+            )
+            return
 
 
 def _rows_of_samples(rows: Rows, fids: np.ndarray | None, iids: np.ndarray, gt: Genotypes) -> np.ndarray:
