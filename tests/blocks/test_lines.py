@@ -7,7 +7,7 @@ import pytest
 
 from ooc.blocks.io import lines
 
-UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
 
 
 def read(content):
@@ -53,6 +53,12 @@ def test_the_head_may_end_inside_a_character(encoding, shift, monkeypatch):
     monkeypatch.setattr(lines, "_HEAD_BYTES", 256)
     written = ["f" * shift + " 0 0 1 -9\n"] + ["f 0 王😀😀😀😀\n"] * 40
     assert read("".join(written).encode(encoding)) == written
+
+
+@pytest.mark.filterwarnings("error")
+def test_utf8_may_first_show_after_the_head(monkeypatch):
+    monkeypatch.setattr(lines, "_HEAD_BYTES", 256)
+    assert read(b"f a\n" * 100 + "f Zoë\n".encode())[-1] == "f Zoë\n"
 
 
 @pytest.mark.parametrize(

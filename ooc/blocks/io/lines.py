@@ -7,7 +7,7 @@ from typing import Any
 
 # What editors and spreadsheets write. With no other code page to choose from, a short file cannot be
 # taken for Cyrillic or Chinese on the strength of one letter.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 # The encoding is judged from this many bytes, which hold the .fam of 500,000 samples. The rest streams.
 _HEAD_BYTES = 2**24
 # A file with no line ends must not fill the memory. This is a row of a million numbers.
@@ -28,7 +28,8 @@ def numbered_lines(file: Any, name: str) -> Iterator[tuple[int, str]]:
     # A limit below the head's length tells chardet that the last character may be cut short.
     encoding = chardet.detect(head, max_bytes=_HEAD_BYTES - 1, include_encodings=_ENCODINGS)["encoding"]
     del head
-    with io.TextIOWrapper(stream, encoding or "utf-8", "replace") as text:
+    # The head may show nothing that tells the encodings apart.
+    with io.TextIOWrapper(stream, "utf-8" if encoding in ("ascii", None) else encoding, "replace") as text:
         warned = False
         for number, line in enumerate(iter(lambda: text.readline(_LONGEST_LINE), ""), 1):
             if not (line.isascii() or warned) and _is_misread(line, text.encoding):
