@@ -125,7 +125,7 @@ def test_resuming(harmed, bucket, tmp_path):
     assert list((tmp_path / "scratch").iterdir()) == []
 
 
-def test_claims_of_other_writers(bucket):
+def test_leases_of_other_writers(bucket):
     url, x = f"{bucket.url}/x.zarr", ooc.asarray(SMALL)
     elsewhere = {"host": "other-machine", "pid": 77, "renewed": time.time()}
     bucket.put("x.zarr/.ooc-writer", json.dumps(elsewhere))
@@ -140,7 +140,7 @@ def test_claims_of_other_writers(bucket):
         assert len(bucket.listing()) == 2
 
 
-def test_a_writer_that_lost_its_claim_cannot_commit(bucket, service):
+def test_a_writer_that_lost_its_lease_cannot_commit(bucket, service):
     def take_over(method, path):
         if method == "PUT" and path.endswith("c/0/0"):
             Remote(f"{bucket.url}/x.zarr/.ooc-writer", bucket.options).put(b'{"id": "other", "pid": 5}')

@@ -15,7 +15,9 @@ from ooc.blocks.io.remote import Remote, is_url
 from ooc.blocks.io.uncached import read_uncached
 from ooc.errors import CorruptDataError
 
+# A request to an object store mostly waits, for some 30 ms, so this many are sent side by side.
 REQUESTS_AT_ONCE = 16
+# The most buffers that Linux and macOS take in one call of `preadv`.
 _IOV_MAX = 1024
 
 
@@ -29,7 +31,7 @@ class Blob(ABC):
     """An open file. Buffers are C-contiguous arrays of any dtype."""
 
     name: str
-    # Reading through a gap up to this long costs less than another request.
+    # Two stretches this close are read as one: the system fetches a page of this size in any case.
     max_gap = 4096
 
     @property
@@ -85,6 +87,7 @@ class Place(ABC):
 
     # An absolute path or a URL.
     address: str
+    # The seconds that a read waits for its first byte.
     latency = 0.0
 
     @property
@@ -123,7 +126,7 @@ class Place(ABC):
         stamps = self.stamps(folder=folder)
         if stamps is None:
             return None
-        # A sum does not depend on the order of the listing, so nothing is held for sorting.
+        # A sum does not depend on the order of the listing, so the stamps need not be kept and sorted.
         total = sum(int.from_bytes(hashlib.sha256(os.fsencode(stamp)).digest()) for stamp in stamps)
         return hashlib.sha256(ascii((meaning, total)).encode()).hexdigest()
 
@@ -184,31 +187,31 @@ class LocalBlob(Blob):
 
     def read_rows(self, offset: int, stride: int, rows: np.ndarray) -> None:
         length, fd = rows.nbytes // len(rows), self.fd
-        table = rows.reshape(len(rows), -1).view(np.uint8)
+        row_bytes = rows.reshape(len(rows), -1).view(np.uint8)
         if stride == length:
-            for first in range(0, len(table), _IOV_MAX):
-                batch = table[first : first + _IOV_MAX]
+            for first in range(0, len(row_bytes), _IOV_MAX):
+                batch = row_bytes[first : first + _IOV_MAX]
                 if os.preadv(fd, list(batch), offset + first * stride) < batch.nbytes:
                     super().read_rows(offset + first * stride, stride, batch)
             return
-        starts = range(offset, offset + len(table) * stride, stride)
-        cached = self._read_cached(starts, table)
-        starts, table = starts[cached:], table[cached:]
+        starts = range(offset, offset + len(row_bytes) * stride, stride)
+        cached = self._read_cached(starts, row_bytes)
+        starts, row_bytes = starts[cached:], row_bytes[cached:]
         if hasattr(os, "posix_fadvise") and len(starts) > 1:
             # From a cold cache, each row would otherwise wait for the disk in turn.
             for start in starts:
                 os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
-        for start, row in zip(starts, table, strict=True):
+        for start, row in zip(starts, row_bytes, strict=True):
             if os.preadv(fd, [row], start) < length:
                 self.read_into(start, row)
 
-    def _read_cached(self, starts: range, table: np.ndarray) -> int:
+    def _read_cached(self, starts: range, row_bytes: np.ndarray) -> int:
         """Read rows up to the first that is not in the page cache; returns how many."""
-        count, length = 0, table.shape[1]
+        count, length = 0, row_bytes.shape[1]
         if hasattr(os, "RWF_NOWAIT"):
-            # It fails where it would wait, and on file systems that lack the flag.
+            # With this flag a read fails where it would wait for the disk, and on file systems without it.
             with contextlib.suppress(OSError):
-                for start, row in zip(starts, table, strict=True):
+                for start, row in zip(starts, row_bytes, strict=True):
                     if os.preadv(self.fd, [row], start, os.RWF_NOWAIT) < length:
                         break
                     count += 1
@@ -264,6 +267,7 @@ class LocalPlace(Place):
 
 
 class RemoteBlob(Blob):
+    # At about 100 MB/s, these bytes arrive in less time than the reply to another request would take.
     max_gap = 2**20
 
     def __init__(self, remote: Remote) -> None:
@@ -287,7 +291,8 @@ class RemoteBlob(Blob):
                 list(pool.map(lambda i: self.read_into(offset + i * stride, rows[i : i + 1]), batch))
 
     def read_all(self, limit: int) -> np.ndarray:
-        # Asking for the size first would double the wait. Pages that stay untouched cost nothing.
+        # Asking for the size first would take a second request. The buffer may be far too large, but
+        # the system gives memory only to the pages that are written.
         buffer = np.empty(limit, np.uint8)
         count = self.read_some(0, buffer)
         self._refuse_over(limit)

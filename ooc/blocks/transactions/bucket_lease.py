@@ -1,4 +1,4 @@
-"""The lock on a prefix of an object store."""
+"""The lease by which one writer at a time has a prefix of an object store."""
 
 import json
 import threading
@@ -11,7 +11,7 @@ from typing import Any
 from ooc.blocks.io.remote import Remote
 from ooc.blocks.transactions import locks
 
-CLAIM = ".ooc-writer"
+LEASE_KEY = ".ooc-writer"
 _RENEW_SECONDS = 10
 _EXPIRY_SECONDS = 60
 _LONGEST_RECORD = 1024
@@ -21,10 +21,10 @@ class Lease:
     """An object that names the writer, who renews it while it lives."""
 
     def __init__(self, remote: Remote) -> None:
-        self._object, self._url = remote.child(CLAIM), remote.url
+        self._object, self._url = remote.child(LEASE_KEY), remote.url
         self._owner = locks.this_process() | {"id": uuid.uuid4().hex}
         self._stopping = threading.Event()
-        self._renewer = threading.Thread(target=self._renew, name="ooc-claim", daemon=True)
+        self._renewer = threading.Thread(target=self._renew, name="ooc-lease", daemon=True)
 
     def _record(self, renewed: float) -> bytes:
         return json.dumps(self._owner | {"renewed": renewed}).encode()
@@ -42,7 +42,7 @@ class Lease:
             holder = self._holder()
             renewed = holder.get("renewed")
             fresh = isinstance(renewed, int | float) and time.time() - renewed < _EXPIRY_SECONDS
-            # A request that was retried may have met its own first attempt.
+            # If the reply to our request was lost, the retry finds the lease that we wrote ourselves.
             if fresh and holder.get("id") != self._owner["id"] and locks.is_alive(holder) is not False:
                 raise locks.refusal(self._url, holder) from None
             self._object.put(self._record(time.time()))
@@ -61,7 +61,11 @@ class Lease:
                 self._object.put(self._record(time.time()))
 
     def release(self, tidy: Callable[[], None] | None) -> None:
-        """Without a successful `tidy`, an expired claim stays to tell the next writer whose the rest is."""
+        """Call `tidy`, which deletes unfinished chunks, and then delete the lease.
+
+        If `tidy` is None or fails, the lease stays, marked as expired. It tells the next writer that the
+        objects beside it are ooc's leftovers, which may be deleted, and not a user's files.
+        """
         tidied = False
         try:
             with suppress(OSError):

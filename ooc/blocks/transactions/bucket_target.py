@@ -18,7 +18,7 @@ from ooc.blocks.formats.zarr.encoding import METADATA, Encoding, group_metadata,
 from ooc.blocks.io import durable
 from ooc.blocks.io.remote import Entry, Remote
 from ooc.blocks.transactions import commit, overwrite_rules
-from ooc.blocks.transactions.bucket_lease import CLAIM, Lease
+from ooc.blocks.transactions.bucket_lease import LEASE_KEY, Lease
 from ooc.blocks.transactions.locks import LockedFolder
 from ooc.blocks.transactions.overwrite_rules import METADATA_FILES, Kind, parse_metadata
 from ooc.blocks.transactions.targets import Target
@@ -69,6 +69,7 @@ class BucketTarget(Target):
             )
         self._read = remote_reader(self._remote)
         self._sinks: dict[str | None, BucketSink] = {}
+        # Whether a request to write zarr.json was sent, and is not known to have succeeded.
         self._in_doubt = False
         self._listing = ""
         if scratch is not None:
@@ -76,7 +77,7 @@ class BucketTarget(Target):
             work = commit.work_folder(os.path.join(scratch, place.hex))
             # In a shared folder, what another user has put under this name cannot be trusted.
             self.work = work if not os.path.lexists(work) or os.lstat(work).st_uid == os.getuid() else None
-        # Credentials are often good for one prefix only.
+        # Credentials are often good for one prefix only, and then the prefixes above cannot be checked.
         with suppress(PermissionError):
             overwrite_rules.check_parents(
                 self.name, ((p.url, remote_reader(p)) for p in _parents(self._remote))
@@ -86,26 +87,32 @@ class BucketTarget(Target):
     def _survey(self) -> Callable[[str], bool]:
         """Set `taken` from the version that is there now, and return the test for its keys."""
         document = self._read(METADATA)
-        metadata, ours = parse_metadata(document), (METADATA,) if document is not None else METADATA_FILES
+        metadata, documents = (
+            parse_metadata(document),
+            (METADATA,) if document is not None else METADATA_FILES,
+        )
         self.taken, self._default_keys = frozenset(), False
         if facts := overwrite_rules.saved_tree(metadata):
             self.taken = frozenset(overwrite_rules.members_of(facts["tree"]))
-            return lambda key: key in ours or key.partition("/")[0] in self.taken
+            return lambda key: key in documents or key.partition("/")[0] in self.taken
         if document is None and self._read(".zarray") is None:
-            return lambda key: key in ours
+            return lambda key: key in documents
         naming = metadata.get("chunk_key_encoding", "v2")
         self._default_keys = (naming.get("name") if isinstance(naming, dict) else naming) == "default"
         pattern = re.compile(r"c([./]\d+)*" if self._default_keys else r"\d+([./]\d+)*")
-        return lambda key: key in ours or pattern.fullmatch(key) is not None
+        return lambda key: key in documents or pattern.fullmatch(key) is not None
 
     def _check(self, unfinished: bool | None = None) -> None:
         in_use = self._survey()
         if unfinished is None:
-            unfinished = self._remote.child(CLAIM).exists()
+            unfinished = self._remote.child(LEASE_KEY).exists()
 
         def entries() -> Iterator[str]:
+            """The names below the target, except for what an earlier writer left unfinished."""
             for key, _, _ in self._remote.list():
-                if key not in ("", CLAIM) and (in_use(key) or not (unfinished and _STORE_KEY.fullmatch(key))):
+                if key not in ("", LEASE_KEY) and (
+                    in_use(key) or not (unfinished and _STORE_KEY.fullmatch(key))
+                ):
                     yield key.partition("/")[0]
 
         if self._remote.key and self._remote.exists():
@@ -135,7 +142,8 @@ class BucketTarget(Target):
     def __exit__(self, *error: object) -> None:
         if self._folder:
             self._folder.release() if self.keep else self._folder.remove()
-        # Deleting many objects is too slow for Ctrl-C, and a failed request for the metadata may yet land.
+        # The new chunks stay after Ctrl-C, because deleting many objects is slow. They also stay if the
+        # request that writes zarr.json failed: it may still arrive, and the array would then need them.
         leave = self.keep or self._in_doubt or error[0] is KeyboardInterrupt
         self._lease.release(None if leave else self._tidy)
 
@@ -165,7 +173,7 @@ class BucketTarget(Target):
 
     def progress(self) -> dict[str, Any]:
         assert self.work is not None
-        # The checkpoint on disk still needs the latest listing.
+        # The latest listing stays, since the checkpoint on disk names it until the new one is written.
         for name in os.listdir(self.work):
             if name.startswith(_LISTING) and name != self._listing:
                 os.unlink(os.path.join(self.work, name))
@@ -187,7 +195,8 @@ class BucketTarget(Target):
         if not os.path.isfile(path) or os.path.getsize(path) != progress["size"]:
             raise CorruptDataError(f"the record of the finished part of {self.name!r} is gone")
         with open(path, "rb") as file:
-            # Both are in order of key, and each search carries on where the last one ended.
+            # `in` consumes the iterator up to its match. Both listings are in order of key, so one pass
+            # finds every recorded line, and neither has to be in memory.
             if not all(line in present for line in file):
                 raise CorruptDataError(f"in {self.name!r}, a finished chunk is missing or damaged")
 

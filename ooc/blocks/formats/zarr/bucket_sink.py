@@ -15,7 +15,8 @@ from ooc.blocks.io.remote import Remote
 from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
 
-# Small units spend their time waiting, so several go at once, up to this much in all.
+# The upload of a small object mostly waits for the server, so several go at once. Each is an encoded
+# copy of its values, which is why their bytes together are limited too.
 _IN_FLIGHT_BYTES = 2**23
 _IN_FLIGHT_REQUESTS = 16
 
@@ -28,19 +29,20 @@ class BucketSink(Sink):
         self.shape, self.dtype, self.chunk = encoding.shape, encoding.dtype, encoding.unit
 
     def write(self, origin: Shape, block: np.ndarray) -> None:
-        units = self.encoding.units(origin, block)
-        unit_bytes = math.prod(self.encoding.unit) * self.dtype.itemsize
-        threads = min(min(_IN_FLIGHT_BYTES, block.nbytes) // unit_bytes, _IN_FLIGHT_REQUESTS)
+        objects = self.encoding.units(origin, block)
+        object_bytes = math.prod(self.encoding.unit) * self.dtype.itemsize
+        threads = min(min(_IN_FLIGHT_BYTES, block.nbytes) // object_bytes, _IN_FLIGHT_REQUESTS)
         if threads < 2:
-            for unit in units:
-                self._put(unit)
+            for one in objects:
+                self._put(one)
             return
         with ThreadPoolExecutor(threads, thread_name_prefix="ooc-upload") as pool:
-            while batch := list(itertools.islice(units, 4 * threads)):
+            while batch := list(itertools.islice(objects, 4 * threads)):
                 list(pool.map(self._put, batch))
 
-    def _put(self, unit: tuple[Shape, np.ndarray]) -> None:
-        index, values = unit
+    def _put(self, one: tuple[Shape, np.ndarray]) -> None:
+        """Upload a chunk, or a shard if the array has shards."""
+        index, values = one
         body = io.BytesIO()
         for piece in self.encoding.encode(values):
             body.write(piece)
