@@ -424,3 +424,14 @@ def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list
 
 def readers(roots: Iterable[Node]) -> list[Reader]:
     return [node.reader for node in walk(roots) if isinstance(node, Source)]
+
+
+def structure_digest(roots: Sequence[Node]) -> str:
+    """A digest of the expression without its sources' values, which is the same in every process."""
+    position = {node: i for i, node in enumerate(walk(roots))}
+    digest = hashlib.sha256()
+    for node in position:
+        description = node.description()[:-1] if isinstance(node, Source) else node.description()
+        digest.update(digest_of(description, [position[x] for x in node.operands]))
+    digest.update(digest_of([position[root] for root in roots]))
+    return digest.hexdigest()

@@ -11,7 +11,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -20,11 +21,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ooc.work import Work
+
 Labels = tuple[int, ...]
 # Any pytree of arrays.
 State = Any
 # One array, or a tuple with one for each dtype of the node.
 Results = Any
+
+
+@contextmanager
+def numpy_semantics() -> Iterator[None]:
+    """JAX's settings as kernels need them, in this thread alone."""
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+    ):
+        yield
 
 
 @dataclass(frozen=True)
@@ -45,8 +63,6 @@ class Tile:
     precision: str = "highest"
     # For labels along which this tile may be padded, the extent of real values (a traced scalar).
     extents: Mapping[int, Any] = field(default_factory=dict)
-    # False for a fold whose step runs in one compiled kernel with those of other folds.
-    alone: bool = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,9 +112,22 @@ class Kernel:
         """Whether `repr` identifies the computation in every process."""
         return True
 
-    def seconds(self, tile: Tile) -> float:
-        """A rough time for one tile on a small CPU. Only its ratio to the time of I/O matters."""
-        return 3e-10 * max(math.prod(tile.operand_shape(i)) for i in range(len(tile.labels)))
+    def routed(self, tile: Tile, features: frozenset[str], may_call_python: bool) -> Kernel:
+        """For a kernel that has several ways to do its work, a copy that takes the best for such tiles.
+
+        The planner calls this first, and everything below on what it returns. The copy has the same
+        `repr`, another `name`, and states that mean the same.
+        """
+        return self
+
+    @property
+    def calls_python(self) -> bool:
+        """Whether its compiled code calls back into Python."""
+        return False
+
+    def work(self, tile: Tile) -> Work:
+        """Roughly what one tile takes: by default, a few operations on each element of an operand."""
+        return Work(operations=3 * max(math.prod(tile.operand_shape(i)) for i in range(len(tile.labels))))
 
     def scratch(self, tile: Tile) -> int:
         """Bytes of temporaries for one tile, besides one copy each of operands, state and results."""
@@ -134,7 +163,8 @@ class Fold(Kernel, ABC):
     # Whether an operand's axes may come in the order in which they are stored, which spares a transpose.
     any_order: ClassVar[bool] = False
 
-    def skips_padding(self, tile: Tile) -> bool:
+    @property
+    def skips_padding(self) -> bool:
         """Whether `step` spends no time on padding, given the extents of the result's axes too."""
         return False
 

@@ -9,6 +9,7 @@ import ooc
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Output
 from ooc.scheduler.planning.planner import make_plan
+from ooc.scheduler.rates import ACCELERATOR
 
 SAMPLES, VARIANTS = 500_000, 800_000
 MEMORY, DEVICE_MEMORY = 32 * 10**9, 64 * 10**9
@@ -30,5 +31,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         node = relationship(Path(folder))._node
         for workers in (1, 8, 64):
-            machine = Machine(MEMORY, DEVICE_MEMORY, "gpu", workers=workers, local=workers == 1)
+            machine = Machine(
+                MEMORY, DEVICE_MEMORY, "gpu", workers=workers, local=workers == 1, rates=ACCELERATOR
+            )
             print(make_plan([node], [Output("chunks")], machine, resumable=True), "\n")

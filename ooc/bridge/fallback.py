@@ -20,6 +20,7 @@ from ooc.graph import Node
 from ooc.jobs import compute as jobs
 from ooc.kernel import Map, Results, Tile
 from ooc.options import resolve
+from ooc.work import Work
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class InJax(Map):
     def name(self) -> str:
         return self.primitive
 
-    def seconds(self, tile: Tile) -> float:
-        return 1e-8 * self.working_bytes
+    def work(self, tile: Tile) -> Work:
+        return Work(operations=100 * self.working_bytes)
 
     def scratch(self, tile: Tile) -> int:
         return self.working_bytes

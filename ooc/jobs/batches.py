@@ -127,6 +127,6 @@ def _rows(x: Node, axis: int, start: int, count: int) -> Node:
 def _with_shared_parts_persisted(x: Node, axis: int, options: Options) -> Node:
     """`x` with the values that every block needs, such as a mean over all rows, computed once."""
     (x,) = push_down([x])
-    needed = fuse(push_down([_rows(x, axis, max(x.shape[axis] - 2, 0), 2)])).kept
+    needed = fuse(push_down([_rows(x, axis, max(x.shape[axis] - 2, 0), 2)]), machine_for(options)).kept
     shared = [node for node in graph.walk([x], lambda n: () if n in needed else n.operands) if node in needed]
     return graph.substitute([x], dict(zip(shared, jobs.persist(shared, options), strict=True)))[0]

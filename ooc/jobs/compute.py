@@ -21,6 +21,7 @@ from ooc.scheduler.execute import execute
 from ooc.scheduler.executors.choice import machine_for
 from ooc.scheduler.plan import Output, Plan
 from ooc.scheduler.planning.planner import make_plan
+from ooc.scheduler.rates import CPU
 from ooc.scheduler.reading.costs import profile, read_cost
 from ooc.scheduler.reading.fetch import fetched
 from ooc.scheduler.runtime.devices import find_devices
@@ -124,7 +125,7 @@ def _needs_no_kernel(node: Node, options: Options) -> bool:
             return False
         stack.extend(x.operands)
     source = profile(node)
-    cost = read_cost(source, node.shape)
+    cost = read_cost(source, node.shape, CPU)
     return not source.remote and cost.seconds < 0.5 and node.nbytes + cost.workspace <= options.budget
 
 

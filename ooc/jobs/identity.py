@@ -1,6 +1,5 @@
 """What makes two runs the same job, in terms that hold from one process to the next."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,22 +11,16 @@ from ooc.options import Options
 
 def identify(nodes: Sequence[graph.Node], outputs: object, options: Options) -> dict[str, Any] | str:
     """Digests of the expression, each input, the outputs and the settings; or why there can be none."""
-    position = {node: i for i, node in enumerate(graph.walk(nodes))}
-    expression, inputs = hashlib.sha256(), []
-    for node in position:
+    for node in graph.walk(nodes):
         if isinstance(node, graph.Apply) and not node.kernel.resumable:
             return f"{node.kernel.name} cannot be recognised from one run to the next"
-    for node in position:
-        description = node.description()
-        if isinstance(node, graph.Source):
-            if (fingerprint := node.reader.fingerprint()) is None:
-                return f"there is no way to tell whether {node.reader.name} has changed"
-            inputs.append(graph.digest_of(fingerprint).hex())
-            description = description[:-1]
-        expression.update(graph.digest_of(description, [position[x] for x in node.operands]))
-    expression.update(graph.digest_of([position[node] for node in nodes]))
+    inputs = []
+    for reader in graph.readers(nodes):
+        if (fingerprint := reader.fingerprint()) is None:
+            return f"there is no way to tell whether {reader.name} has changed"
+        inputs.append(graph.digest_of(fingerprint).hex())
     return {
-        "expression": expression.hexdigest(),
+        "expression": graph.structure_digest(nodes),
         "inputs": inputs,
         "outputs": graph.digest_of(outputs).hex(),
         "settings": repr((options.precision, options.device, jax.default_backend(), jax.__version__)),

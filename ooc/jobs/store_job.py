@@ -1,10 +1,9 @@
 """Run a job into stores: plan, resume where possible, write and commit."""
 
-import json
 import logging
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -20,18 +19,17 @@ from ooc.blocks.workspaces import cleaning
 from ooc.blocks.workspaces.base import Checkpoint
 from ooc.blocks.workspaces.resumable import MALFORMED, Journal
 from ooc.blocks.workspaces.scratch import Scratch, checked_scratch
-from ooc.errors import CorruptDataError, MemoryBudgetError
+from ooc.errors import CorruptDataError
 from ooc.graph import Node
 from ooc.jobs.identity import difference, identify
 from ooc.jobs.stored_result import StoredResult
 from ooc.options import Options
 from ooc.scheduler.execute import execute
 from ooc.scheduler.executors.choice import machine_for
-from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Plan
+from ooc.scheduler.planning.decisions import CannotRestoreError, decisions_of, plan_from
 from ooc.scheduler.planning.planner import make_plan
 from ooc.scheduler.runtime.out_of_memory import replanning
-from ooc.units import format_bytes
 
 _log = logging.getLogger("ooc")
 _BRIEF_SECONDS = 0.05
@@ -64,10 +62,11 @@ class _StoreJob:
     def __init__(self, targets: Sequence[Target], results: Sequence[StoredResult], options: Options) -> None:
         self.targets, self.results, self.options = targets, results, options
         self.nodes = [result.node for result in results]
+        self.outputs = [result.output() for result in results]
         local = (target for target in targets if isinstance(target, LocalTarget))
         self.local = sorted(local, key=lambda target: target.location)
         self.resumable = all(target.work for target in targets) and not is_url(options.scratch)
-        self.plan = self._plan(options)
+        self.plan = self._plan()
         self.scratch = (
             None if options.scratch is None else checked_scratch(options.scratch, options.storage_options)
         )
@@ -78,9 +77,8 @@ class _StoreJob:
                     "a whole. Pass a folder outside it."
                 )
 
-    def _plan(self, options: Options, machine: Machine | None = None) -> Plan:
-        outputs = [result.output() for result in self.results]
-        return make_plan(self.nodes, outputs, machine or machine_for(options), resumable=self.resumable)
+    def _plan(self) -> Plan:
+        return make_plan(self.nodes, self.outputs, machine_for(self.options), resumable=self.resumable)
 
     def _encodings(self) -> list[Encoding]:
         return [result.encoding(chunk) for result, chunk in zip(self.results, self.plan.chunks, strict=True)]
@@ -135,7 +133,7 @@ class _StoreJob:
             resumed = self._resume(journal, identity)
         if self.resumable and not isinstance(identity, dict):
             self.resumable = False
-            self.plan = replace(self.plan, resumable=False) if identity is None else self._plan(self.options)
+            self.plan = replace(self.plan, resumable=False) if identity is None else self._plan()
         if resumed is None:
             if journal is not None:
                 journal.close(keep=False)
@@ -144,13 +142,7 @@ class _StoreJob:
         self._require_space(journal if resumed else None)
         sinks, start = resumed or (self._sinks(), None)
         if self.resumable and journal is not None:
-            journal.job = {
-                "identity": identity,
-                "budget": self.plan.budget,
-                "device memory": self.plan.machine.device_memory,
-                "workers": self.plan.machine.workers,
-                "signature": _signature(self.plan),
-            }
+            journal.job = {"identity": identity, "decisions": decisions_of(self.plan, self.nodes)}
             execute(self.plan, sinks, journal, self.options, start)
             return
         scratch = Scratch(
@@ -179,40 +171,17 @@ class _StoreJob:
                 if isinstance(identity, str)
                 else difference(earlier["identity"], identity, self.nodes)
             )
-            reason = reason or self._adopt_plan(earlier)
             if reason is None:
+                self.plan = plan_from(earlier.get("decisions", {}), self.nodes, self.outputs, fresh.machine)
                 sinks, start = journal.resume(self._sinks)
-                self.options = replace(self.options, memory=self.plan.budget)
                 _log.info("Resuming %s at stage %d, after %d tasks.", names, start.stage + 1, start.tasks)
                 return sinks, start
-        except CorruptDataError as error:
+        except (CorruptDataError, CannotRestoreError) as error:
             reason = str(error)
         except MALFORMED:
             reason = "its checkpoint is damaged"
         self.plan = fresh
         _log.warning("Starting afresh on %s, and discarding an unfinished run, because %s.", names, reason)
-        return None
-
-    def _adopt_plan(self, earlier: Mapping[str, Any]) -> str | None:
-        """Plan as the earlier run did, or say why not."""
-        now, available = self.plan.machine, self.plan.budget
-        # Any number of a cluster's workers can run a plan that was made for another number.
-        workers = now.workers if now.local else earlier["workers"]
-        then = replace(now, memory=earlier["budget"], workers=workers)
-        if earlier["device memory"] and earlier["device memory"] < (now.device_memory or math.inf):
-            then = replace(then, device_memory=earlier["device memory"])
-        try:
-            if then != now:
-                self.plan = self._plan(self.options, then)
-        except MemoryBudgetError:
-            return "its task and tile sizes no longer fit"
-        if _signature(self.plan) != earlier["signature"]:
-            return "the job is now planned with other task and tile sizes"
-        if self.plan.peak_memory > available:
-            return (
-                f"its tasks need {format_bytes(self.plan.peak_memory)} of memory "
-                f"and the budget is now {format_bytes(available)}"
-            )
         return None
 
     def _require_space(self, resumed: Journal | None) -> None:
@@ -236,7 +205,3 @@ class _StoreJob:
 def _is_brief(plan: Plan) -> bool:
     """Whether fingerprints and checkpoints would cost more than doing the job again."""
     return plan.seconds < _BRIEF_SECONDS and all(math.prod(stage.counts) == 1 for stage in plan.stages)
-
-
-def _signature(plan: Plan) -> str:
-    return graph.digest_of(json.dumps([plan.signature, plan.chunks], sort_keys=True, default=int)).hex()

@@ -16,6 +16,7 @@ from ooc.array import Array
 from ooc.kernel import Map, Tile
 from ooc.linalg.operands import Block, adjoint, not_finite, system
 from ooc.linalg.runner import Runner, spans
+from ooc.work import Work
 
 # A diagonal block is on the host, and several times in the job that divides by it.
 PANEL_SQUARES = 16
@@ -40,9 +41,10 @@ class Substitute(Map):
             unit_diagonal=self.unit_diagonal,
         )
 
-    def seconds(self, tile: Tile) -> float:
+    def work(self, tile: Tile) -> Work:
         side = tile.operand_shape(0)[0]
-        return tile.dtypes[0].itemsize * side * (math.prod(tile.shape) / 4e11 + side / 2e9)
+        row_bytes = tile.dtypes[0].itemsize * side
+        return Work(float_terms=row_bytes * math.prod(tile.shape) / 5, device_bytes=5 * row_bytes * side)
 
     def scratch(self, tile: Tile) -> int:
         # BLAS takes its operands column by column, so XLA copies them.

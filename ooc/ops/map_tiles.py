@@ -23,6 +23,7 @@ from ooc.blocks.dtypes import checked_dtype
 from ooc.graph import Node
 from ooc.kernel import Map, Tile
 from ooc.ops.core import Operand, as_node, broadcast_shapes
+from ooc.work import Work
 
 # For the trial trace each axis that will be cut gets a length of its own, by which it can be followed.
 _MARKS = (211, 223, 227, 229, 233, 239, 241, 251, 257, 263, 269, 271, 277, 281, 283, 293)
@@ -70,8 +71,8 @@ class MapTiles(Map):
     def resumable(self) -> bool:
         return self.stable
 
-    def seconds(self, tile: Tile) -> float:
-        return 1e-10 * self.all_values * math.prod(tile.sizes[label] for label in self.cut)
+    def work(self, tile: Tile) -> Work:
+        return Work(operations=self.all_values * math.prod(tile.sizes[label] for label in self.cut))
 
     def scratch(self, tile: Tile) -> int:
         per_position = min(self.all_values, 4 * self.largest_value)

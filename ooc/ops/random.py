@@ -18,6 +18,7 @@ from ooc.graph import Node
 from ooc.kernel import Elementwise, Tile
 from ooc.ops.core import elementwise
 from ooc.ops.elementwise import ufunc
+from ooc.work import Work
 
 _MULTIPLIERS = np.uint64(0xD2511F53), np.uint64(0xCD9E8D57)
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
@@ -56,8 +57,8 @@ class Draw(Elementwise):
     def name(self) -> str:
         return self.distribution
 
-    def seconds(self, tile: Tile) -> float:
-        return 1e-8 * math.prod(tile.shape)
+    def work(self, tile: Tile) -> Work:
+        return Work(operations=100 * math.prod(tile.shape))
 
     def __call__(self, *operands: jax.Array) -> jax.Array:
         position, stream, key, *limits = operands

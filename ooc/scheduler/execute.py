@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import itertools
 import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 
@@ -20,6 +18,7 @@ from ooc.blocks.workspaces.base import Checkpoint, Workspace
 from ooc.options import Options
 from ooc.scheduler.executors.choice import executor_for
 from ooc.scheduler.plan import Plan
+from ooc.scheduler.runtime import platforms
 from ooc.scheduler.runtime.compiler import KERNELS
 from ooc.scheduler.runtime.out_of_memory import watching_device
 from ooc.scheduler.runtime.progress import Progress
@@ -34,6 +33,7 @@ _CHECKPOINT_SHARE = 1 / 32
 _CHECKPOINT_SECONDS = 60
 # Past this share the job waits for the previous checkpoint instead of skipping one.
 _OVERDUE_SHARE = 1 / 20
+# After a stage that took less, too little has been freed to be worth the call (benchmark: small).
 _TRIMMED_BYTES = 16 * 2**20
 _ACTIVITIES = ("waiting on reads", "kernels", "waiting on writes", "compiling")
 
@@ -114,7 +114,7 @@ class _Execution:
         # JAX lets go of the host buffers that it borrowed only at a collection, of any generation.
         gc.collect(0)
         if stage.tiling.memory >= _TRIMMED_BYTES:
-            _return_freed_memory()
+            platforms.return_freed_memory()
         if stage.tiling.parts > 1:
             # The next stage has no room for a copy of this one's states.
             self._await_checkpoint()
@@ -195,12 +195,6 @@ class _Execution:
             self._sinks[slot] = self._workspace.spill(
                 _name(slot), value.shape, value.dtype, value.destination.chunk
             )
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what XLA has freed, and the next stage's buffers would come on top of it."""
-    with suppress(AttributeError, OSError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _name(slot: int) -> str:

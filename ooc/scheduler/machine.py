@@ -1,31 +1,13 @@
-"""What the planner assumes about the hardware. Only the ratios of these figures matter."""
+"""What the planner knows about the hardware that a job runs on."""
 
 from dataclasses import dataclass
 
-READ_SECONDS_PER_BYTE = 1e-9
-WRITE_SECONDS_PER_BYTE = 2e-9
-# The disk may be slower than that, so between plans of about equal time the one that reads less wins.
-REREAD_SECONDS_PER_BYTE = 4e-10
-COPY_SECONDS_PER_BYTE = 1.5e-10
-TRANSFER_SECONDS_PER_BYTE = 1e-10
-# Opening a chunk, creating one, and one more system call within it.
-CHUNK_READ_SECONDS = 1e-4
-CHUNK_WRITE_SECONDS = 3e-4
-RUN_SECONDS = 6e-6
-# The Python work around one call of a kernel.
-STEP_SECONDS = 2e-4
-# Larger tiles fall out of the processor's caches.
-LARGEST_CPU_TILE = 16 * 2**20
-# The C allocator maps larger temporaries afresh on each call, and faulting them in is slow.
-LARGEST_REUSED_BLOCK = 30 * 2**20
-FAULT_SECONDS_PER_BYTE = 5e-10
-ACCELERATOR_SPEEDUP = 100
-REMOTE_REQUESTS = 16
+from ooc.scheduler.rates import CPU, Rates
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What a job runs on. A worker is one device, here or in a cluster."""
+    """A worker is one device, here or in a cluster."""
 
     memory: int
     # None where the device computes in host memory.
@@ -35,6 +17,9 @@ class Machine:
     workers: int = 1
     # Whether the workers are in this process, and so divide `memory`. In a cluster each has all of it.
     local: bool = True
+    # What every worker offers to kernels that have several routes. `platforms.features` has the names.
+    features: frozenset[str] = frozenset()
+    rates: Rates = CPU
 
     @property
     def parallel(self) -> bool:
@@ -43,4 +28,5 @@ class Machine:
 
     @property
     def sharers(self) -> int:
+        """How many workers divide `memory`."""
         return self.workers if self.local else 1

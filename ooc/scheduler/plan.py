@@ -63,6 +63,8 @@ class Plan:
     # The outputs come first.
     values: tuple[Value, ...]
     output_count: int
+    # The nodes that end a stage, by their places in a walk of the graph.
+    cuts: tuple[int, ...]
     peak_memory: int
     machine: Machine
     resumable: bool
@@ -91,6 +93,10 @@ class Plan:
     @property
     def seconds(self) -> float:
         return sum(stage.tiling.seconds for stage in self.stages)
+
+    @property
+    def score(self) -> float:
+        return sum(stage.tiling.score for stage in self.stages)
 
     @property
     def chunks(self) -> tuple[Shape | None, ...]:
@@ -123,17 +129,6 @@ class Plan:
         return sum(
             math.prod(map(ceil_div, v.shape, v.destination.chunk)) for v in spills if v.destination.chunk
         )
-
-    @property
-    def signature(self) -> list:
-        """Everything that decides which task writes what, and with which bits."""
-        tilings = [stage.tiling for stage in self.stages]
-        return [
-            [[list(t.tile), list(t.panel), list(t.order), t.parts] for t in tilings],
-            [list(stage.slots) for stage in self.stages],
-            [[list(v.shape), v.in_memory, list(v.destination.chunk or ())] for v in self.values],
-            self.machine.parallel,
-        ]
 
     def _summary(self) -> str:
         count = len(self.stages)

@@ -8,13 +8,14 @@ complete. Axes of length 1 have the label None.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ooc.blocks.boxes import Shape
-from ooc.kernel import Fold, Kernel, Tile
+from ooc.kernel import Kernel, Tile
+from ooc.scheduler.machine import Machine
 
 Binding = tuple[int | None, ...]
 # A value of a program: its place among the loads, finished folds and calls, and which result of that.
@@ -53,28 +54,17 @@ class Call:
     scanned: int | None
     operand_dtypes: tuple[np.dtype, ...]
     dtypes: tuple[np.dtype, ...]
-    alone: bool = True
+    # The kernel's name once it has a route, which its `repr` leaves out.
+    route: str | None = None
 
     def tile(
         self, sizes: Shape, platform: str, precision: str, real: Mapping[int, Any] | None = None
     ) -> Tile:
+        """The kernel's view of a tile of the stage. `real` has the unpadded length of some of its labels."""
         padded = {self.binding.index(x): extent for x, extent in (real or {}).items() if x in self.binding}
         own = extents(self.binding, sizes)
         return Tile(
-            self.labels,
-            self.operand_dtypes,
-            own,
-            self.ndim,
-            self.scanned,
-            platform,
-            precision,
-            padded,
-            self.alone,
-        )
-
-    def skips_padding(self, sizes: Shape, platform: str, precision: str) -> bool:
-        return isinstance(self.kernel, Fold) and self.kernel.skips_padding(
-            self.tile(sizes, platform, precision)
+            self.labels, self.operand_dtypes, own, self.ndim, self.scanned, platform, precision, padded
         )
 
 
@@ -120,6 +110,39 @@ class Program:
     def folded(self, phase: Phase) -> frozenset[int]:
         """The labels over which the state of `phase` builds up."""
         return frozenset() if phase.parent is None else self.phases[phase.parent].labels - phase.labels
+
+    def folds_fed_by(self, phase: Phase) -> list[Call]:
+        """The folds that take a step in the compiled kernel of `phase`."""
+        children = (self.phases[child] for child in phase.children)
+        return [call for child in children if not child.is_carry for call in child.stateful]
+
+    def routed_kernel(self, phase: Phase, call: Call, tile: Tile, machine: Machine) -> Kernel:
+        """The kernel of a `call` that runs in `phase`, with its route chosen."""
+        # A library that is called from Python keeps its own threads spinning between calls. They would take
+        # the cores from XLA's work on any other fold of the same step (benchmark: grm).
+        folds = self.folds_fed_by(phase)
+        return call.kernel.routed(tile, machine.features, may_call_python=len(folds) < 2 or call not in folds)
+
+    def routed(self, sizes: Shape, machine: Machine) -> Program:
+        """The program with the route of every kernel chosen for tiles of that size."""
+
+        def with_routes(phase: Phase, calls: Sequence[Call]) -> tuple[Call, ...]:
+            tiles = (call.tile(sizes, machine.platform, machine.precision) for call in calls)
+            kernels = (self.routed_kernel(phase, *pair, machine) for pair in zip(calls, tiles, strict=True))
+            return tuple(
+                call if kernel is call.kernel else replace(call, kernel=kernel, route=kernel.name)
+                for call, kernel in zip(calls, kernels, strict=True)
+            )
+
+        phases = (
+            replace(
+                phase,
+                calls=with_routes(phase, phase.calls),
+                stateful=with_routes(self.phases[phase.parent or 0], phase.stateful),
+            )
+            for phase in self.phases
+        )
+        return replace(self, phases=tuple(phases))
 
     def keeps_both_triangles(self, phase: Phase) -> bool:
         """Whether `phase` folds a symmetric result further, with a state for each tile and its opposite."""

@@ -14,6 +14,7 @@ from ooc import graph
 from ooc.blocks.boxes import Box, Shape, ceil_div
 from ooc.blocks.reader import Layout, Reader
 from ooc.graph import Node, Source
+from ooc.kernel import Fold
 from ooc.scheduler.program import Phase, Program
 from ooc.scheduler.tiling import Tiling
 
@@ -49,14 +50,17 @@ class Step(NamedTuple):
     mirrored: bool = False
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, kw_only=True)
 class Stage:
     program: Program
     tiling: Tiling
     inputs: tuple[Node, ...]
     # Which of the plan's values each result is.
     slots: tuple[int, ...]
-    bytes_written: int = 0
+    bytes_written: int
+    # How to arrive at its program again: `Draft.merges`, and the folded labels that got no loop.
+    merges: tuple
+    unsplit: tuple[int, ...]
 
     @property
     def bytes_read(self) -> int:
@@ -121,13 +125,15 @@ class Stage:
                         yield from self._descend(number, other)
                     yield from self._descend(number, at)
 
-    def padded_labels(self, phase: Phase, platform: str, precision: str) -> tuple[int, ...]:
+    def padded_labels(self, phase: Phase) -> tuple[int, ...]:
         """The labels whose last tile is padded, of those that the folds of `phase` want to know about."""
         tile, sizes, wanted = self.tiling.tile, self.program.sizes, set[int]()
         for child in (self.program.phases[child] for child in phase.children):
             if not child.is_carry:
                 wanted |= self.program.folded(child)
-                if any(call.skips_padding(tile, platform, precision) for call in child.stateful):
+                if any(
+                    isinstance(call.kernel, Fold) and call.kernel.skips_padding for call in child.stateful
+                ):
                     wanted |= child.labels
         return tuple(label for label in sorted(wanted) if self.counts[label] * tile[label] != sizes[label])
 

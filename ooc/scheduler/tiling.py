@@ -5,28 +5,40 @@ from dataclasses import dataclass
 from ooc.blocks.boxes import Shape
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tiling:
+    """`tile`, `panel`, `order` and `parts` decide the result's bits. The rest changes speed and memory."""
+
+    # For each label, the length that a kernel takes at once.
     tile: Shape
-    # In tiles, for each label.
+    # For each label, the number of tiles in a panel.
     panel: Shape
     # The labels with loops, outermost first. The parallel ones come first, and their panels are the tasks.
     order: tuple[int, ...]
-    # How many parts each of those panels is split into, along the next label.
+    # How many tasks each of those panels is split into, along the next label.
     parts: int
-    # For each load, phase by phase: how many tiles are held on the device, and how many on the host.
-    held: tuple[int, ...]
-    host_held: tuple[int, ...]
+    # For each load, phase by phase: how many tiles are kept for later steps, on the device and on the host.
+    kept: tuple[int, ...]
+    host_kept: tuple[int, ...]
     # How many more tiles of each load are read ahead, and of each result written behind.
     depth: int
+    # The threads that do so.
     readers: int
     writers: int
     tasks: int
+    # An estimate of the time, as if nothing overlapped.
     seconds: float
+    # What the planner minimises: `seconds`, plus penalties for rereading and for few points to resume from.
+    score: float
     memory: int
     device_memory: int
     # For each load: how often it is read, and the time and stored bytes of all that.
     load_passes: tuple[float, ...]
     load_seconds: tuple[float, ...]
     load_bytes: tuple[int, ...]
+    # Sent to a device that has its own memory.
     device_bytes: int
+
+    def __post_init__(self) -> None:
+        assert len(self.panel) == len(self.tile) and self.tasks % self.parts == 0
+        assert len(self.kept) == len(self.host_kept) == len(self.load_bytes)

@@ -10,6 +10,11 @@ import zarr
 import ooc
 from ooc.blocks.dtypes import SUPPORTED
 from ooc.blocks.workspaces import checkpoints
+from ooc.ops.products.contract import Contract
+from ooc.scheduler import rates
+from ooc.scheduler.fusion import cuts, draft
+from ooc.scheduler.planning import decisions, planner
+from ooc.scheduler.runtime import compiler, platforms
 from tests.support.interrupting import MEMORY, Metered, X, ctrl_c_at_checkpoint, double, interrupt, run
 from tests.support.storage_faults import no_waiting_for_disk  # noqa: F401
 
@@ -63,7 +68,7 @@ def test_spilled_stages(fate, tmp_path, caplog):
         ({"values": np.where(X[0, 0] == X, 5, X)}, "input has changed"),
         ({"compressor": "zstd"}, "compressor"),
         ({"precision": "fast"}, "precision"),
-        ({"memory": "12kB"}, "budget is now 12kB"),
+        ({"memory": "4kB"}, "budget is now 4kB"),
     ],
 )
 def test_a_changed_job_starts_afresh_and_says_why(change, reason, tmp_path, caplog):
@@ -94,6 +99,76 @@ def test_a_larger_budget_reuses_the_earlier_tasks_and_a_refusal_loses_nothing(tm
     result, read = run(double, tmp_path / "y.zarr", memory=None)
     np.testing.assert_array_equal(result, X * 2)
     assert read < X.size / 2
+
+
+def test_a_smaller_budget_resumes_if_the_earlier_panels_fit_it(tmp_path):
+    interrupt(double, tmp_path / "y.zarr")
+    result, read = run(double, tmp_path / "y.zarr", memory="12kB")
+    np.testing.assert_array_equal(result, X * 2)
+    assert read < X.size
+
+
+def many_stages(x):
+    """Spills, values in memory, stages that are merged, and a triangle."""
+    gram = x.T @ x
+    return np.cumsum(x - x.mean(0) - x.max(0), 0)[::-1] @ (gram - gram.max()) + x.std()
+
+
+def retune(monkeypatch):
+    """Other rates, other rules of fusion and other chunks."""
+    slow = rates.CPU._replace(
+        seconds_per=rates.CPU.seconds_per._replace(launches=1e-9, chunk_reads=1, written_bytes=1)
+    )
+    monkeypatch.setattr(platforms, "rates_for", lambda *_: slow)
+    monkeypatch.setattr(cuts, "_MOST_OPERATIONS", 2)
+    monkeypatch.setattr(draft, "_SHORT_AXIS", 0)
+    monkeypatch.setattr(planner, "_IN_MEMORY_SHARE", 10**6)
+    monkeypatch.setattr(planner, "_CHUNK_SHARE", 64)
+
+
+@pytest.mark.parametrize("expression", [double, lambda x: x.std(0), lambda x: x.T @ x, many_stages])
+def test_a_job_resumes_after_the_planner_is_retuned(expression, tmp_path, monkeypatch, caplog):
+    values = np.tile(X, (6, 1)).astype("f8")
+    job, lazy = {"values": values, "memory": "100kB", "device": "cpu"}, expression(ooc.asarray(values))
+    uninterrupted, work = run(expression, tmp_path / "once.zarr", **job)
+    interrupt(expression, tmp_path / "y.zarr", limit=0.9 * work, **job)
+    before = str(ooc.explain(lazy, memory="100kB"))
+    retune(monkeypatch)
+    assert str(ooc.explain(lazy, memory="100kB")) != before
+
+    resumed, rest = run(expression, tmp_path / "y.zarr", **job)
+
+    assert "afresh" not in caplog.text and rest < 0.6 * work
+    assert resumed.tobytes() == uninterrupted.tobytes()
+    np.testing.assert_allclose(resumed, expression(values), rtol=1e-9, atol=1e-6)
+
+
+def test_a_state_that_has_changed_its_meaning_is_not_carried_on(tmp_path, monkeypatch, caplog):
+    values = np.tile(X, (12, 1)).astype("f8")
+    interrupt(lambda x: x.T @ x, tmp_path / "y.zarr", values=values, limit=0.8 * values.size)
+    # A later release keeps twice the total.
+    step = Contract.step
+    monkeypatch.setattr(Contract, "step", lambda self, tile, state, a, b: step(self, tile, state, 2 * a, b))
+    monkeypatch.setattr(Contract, "finish", lambda self, tile, state: state / 2)
+    monkeypatch.setattr(compiler, "KERNELS", compiler.KernelCache())
+    monkeypatch.setattr(decisions, "_state_version", decisions._state_version.__wrapped__)
+
+    result, _ = run(lambda x: x.T @ x, tmp_path / "y.zarr", values)
+
+    assert "keeps its running totals differently" in caplog.text
+    np.testing.assert_allclose(result, values.T @ values, atol=1e-9)
+
+
+def test_a_checkpoint_without_decisions_is_not_carried_on(tmp_path, caplog):
+    """As the first release wrote them."""
+    interrupt(double, tmp_path / "y.zarr")
+    path = str(tmp_path / ".y.zarr.ooc-work/checkpoint")
+    facts = checkpoints.read_facts(path)
+    del facts["job"]["decisions"]
+    checkpoints.write_checkpoint(path, facts, {})
+    result, read = run(double, tmp_path / "y.zarr")
+    assert read == X.size and "left by a release of ooc" in caplog.text
+    np.testing.assert_array_equal(result, X * 2)
 
 
 def test_an_input_without_a_fingerprint_never_resumes(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 
 import ooc
 from ooc.ops.products import blas
-from ooc.scheduler.runtime import compiler
+from ooc.scheduler.runtime import compiler, platforms
 from tests.support.measuring import whole_numbers
 
 
@@ -23,7 +23,7 @@ def gemm_calls(monkeypatch):
     if not blas._gemm(np.dtype("f4")):
         pytest.skip("NumPy's BLAS has no symbol that ooc knows")
     calls, gemm = [], blas._gemm
-    monkeypatch.setattr(blas, "_runs_at_full_speed", lambda: True)
+    monkeypatch.setattr(platforms, "features", lambda _: frozenset({"blas"}))
     monkeypatch.setattr(blas, "_gemm", lambda dtype: lambda *args: (calls.append(args), gemm(dtype)(*args)))
     monkeypatch.setattr(compiler, "KERNELS", compiler.KernelCache())
     with ooc.config(device="cpu"):
@@ -99,14 +99,14 @@ def test_ctrl_c_during_a_product_stays_ctrl_c(gemm_calls, monkeypatch):
 FORKS = """
 import os, threading, time
 import numpy as np, ooc
-from ooc.ops.products import blas
+from ooc.scheduler.runtime import platforms
 
 def fork():
     if (child := os.fork()) == 0:
         os._exit(0)
     os.waitpid(child, 0)
 
-blas._runs_at_full_speed = lambda: True
+platforms.features = lambda _: frozenset({"blas"})
 a, tiny = ooc.asarray(np.ones((1500, 1500), "f4")), np.full((512, 512), 1e-40, "f4")
 job = threading.Thread(target=lambda: [(a @ a).compute(device="cpu") for _ in range(3)])
 job.start()

@@ -71,7 +71,7 @@ def test_any_nest_resumes_to_numpys_answer(name, seed, tmp_path, monkeypatch, ca
     monkeypatch.setattr(planner, "choose_tiling", functools.partial(any_tiling, seed))
     monkeypatch.setattr(planner, "LARGEST_CHUNK", 128)
     if seed % 2:
-        monkeypatch.setattr(planner, "_MOST_HELD_TO_COPY", 0)
+        monkeypatch.setattr(planner, "_MOST_IN_MEMORY_TO_COPY", 0)
     lazy = PROGRAMS[name](ooc, ooc.asarray(T))
 
     targets = {tmp_path / f"{i}.zarr": x for i, x in enumerate(lazy)}

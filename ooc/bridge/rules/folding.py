@@ -18,13 +18,14 @@ from ooc.graph import Node
 from ooc.kernel import Elementwise, Map, Results, Tile
 from ooc.ops.core import cast
 from ooc.ops.movement import shapes
-from ooc.ops.ordering.sorting import mirror_negatives, sorting_seconds
+from ooc.ops.ordering.sorting import comparisons, mirror_negatives
 from ooc.ops.ordering.top_k import top_k
 from ooc.ops.products.contract import contract
 from ooc.ops.reductions import functions as reductions
 from ooc.ops.reductions import scans
 from ooc.ops.reductions.extremes import worst
 from ooc.ops.reductions.folds import elements
+from ooc.work import Work
 
 
 def _dot_general(equation: Equation, a: Node, b: Node) -> Node:
@@ -83,8 +84,8 @@ class Lanewise(Map):
     def name(self) -> str:
         return self.primitive
 
-    def seconds(self, tile: Tile) -> float:
-        return sorting_seconds(elements(tile), max(tile.shape))
+    def work(self, tile: Tile) -> Work:
+        return Work(comparisons=comparisons(elements(tile), max(tile.shape)))
 
     def scratch(self, tile: Tile) -> int:
         return 3 * elements(tile) * sum(dtype.itemsize for dtype in tile.dtypes)

@@ -23,9 +23,10 @@ from ooc.ops.core import cast, known_scalar
 from ooc.ops.elementwise import ufunc
 from ooc.ops.movement import shapes
 from ooc.ops.ordering.counting import scatter_add
-from ooc.ops.ordering.sorting import sorting_seconds
+from ooc.ops.ordering.sorting import comparisons
 from ooc.ops.reductions import functions as reductions
 from ooc.ops.reductions.folds import elements
+from ooc.work import Work
 
 _Mode = lax.GatherScatterMode
 
@@ -195,8 +196,8 @@ class LastWriter(Fold):
     def name(self) -> str:
         return "scatter"
 
-    def seconds(self, tile: Tile) -> float:
-        return sorting_seconds(elements(tile) + tile.shape[0], elements(tile))
+    def work(self, tile: Tile) -> Work:
+        return Work(comparisons=comparisons(elements(tile) + tile.shape[0], elements(tile)))
 
     def scratch(self, tile: Tile) -> int:
         return 32 * (elements(tile) + tile.shape[0])

@@ -20,6 +20,7 @@ from ooc.ops.elementwise import ufunc
 from ooc.ops.ordering.sorting import bisect
 from ooc.ops.reductions import functions as reductions
 from ooc.ops.reductions.folds import accumulator, elements
+from ooc.work import Work
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,8 @@ class ScatterAdd(Fold):
     def name(self) -> str:
         return "scatter_add"
 
-    def seconds(self, tile: Tile) -> float:
-        return 1e-9 * elements(tile) + 3e-9 * math.prod(tile.operand_shape(1))
+    def work(self, tile: Tile) -> Work:
+        return Work(operations=10 * elements(tile) + 30 * math.prod(tile.operand_shape(1)))
 
     def scratch(self, tile: Tile) -> int:
         width = accumulator(tile.dtypes[0]).itemsize
@@ -108,8 +109,10 @@ class Bin(Map):
 
     any_rank = True
 
-    def seconds(self, tile: Tile) -> float:
-        return 3e-9 * elements(tile) * (1 if self.uniform else math.log2(tile.operand_shape(1)[0]))
+    def work(self, tile: Tile) -> Work:
+        return Work(
+            operations=30 * elements(tile) * (1 if self.uniform else math.log2(tile.operand_shape(1)[0]))
+        )
 
     def scratch(self, tile: Tile) -> int:
         return 24 * elements(tile)

@@ -15,9 +15,10 @@ from ooc.blocks.dtypes import BFLOAT16, is_inexact
 from ooc.graph import Node
 from ooc.kernel import Map, Tile
 from ooc.ops.core import Operand, as_node, holds_nodes
-from ooc.ops.ordering.sorting import sorted_along, sorting_seconds
+from ooc.ops.ordering.sorting import comparisons, sorted_along
 from ooc.ops.reductions.folds import elements
 from ooc.ops.reductions.functions import Axes, kept_axes, named, reduced_axes, refuse_out
+from ooc.work import Work
 
 # Hyndman and Fan's alpha and beta.
 _CONTINUOUS = {
@@ -64,8 +65,8 @@ class Quantile(Map):
     def name(self) -> str:
         return "median" if self.method == "median" else "quantile"
 
-    def seconds(self, tile: Tile) -> float:
-        return sorting_seconds(elements(tile), math.prod(tile.sizes[tile.ndim :]))
+    def work(self, tile: Tile) -> Work:
+        return Work(comparisons=comparisons(elements(tile), math.prod(tile.sizes[tile.ndim :])))
 
     def scratch(self, tile: Tile) -> int:
         return elements(tile) * (4 * tile.dtypes[0].itemsize + 5) + 48 * math.prod(tile.shape)

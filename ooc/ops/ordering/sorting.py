@@ -22,6 +22,7 @@ from ooc.ops.core import Operand, as_node, cast
 from ooc.ops.elementwise import ufunc
 from ooc.ops.reductions.extremes import worst
 from ooc.ops.reductions.folds import elements
+from ooc.work import Work
 
 # Up to this many candidates, comparing with each is faster than bisection.
 _FEW = 16
@@ -65,8 +66,9 @@ def sorted_along(x: jax.Array, axis: int, descending: bool = False) -> jax.Array
     return lax.bitcast_convert_type(mirror_negatives(keys ^ flip), x.dtype)
 
 
-def sorting_seconds(count: int, lane: int) -> float:
-    return 4e-9 * count * math.log2(lane + 1)
+def comparisons(count: int, lane: int) -> float:
+    """The `Work.comparisons` of sorting `count` elements in lanes of that length."""
+    return count * math.log2(lane + 1)
 
 
 @dataclass(frozen=True)
@@ -82,8 +84,8 @@ class Sort(Map):
     def name(self) -> str:
         return "argsort" if self.positions else "sort"
 
-    def seconds(self, tile: Tile) -> float:
-        return sorting_seconds(elements(tile), tile.operand_shape(1)[0])
+    def work(self, tile: Tile) -> Work:
+        return Work(comparisons=comparisons(elements(tile), tile.operand_shape(1)[0]))
 
     def scratch(self, tile: Tile) -> int:
         return elements(tile) * (3 * tile.dtypes[0].itemsize + 16 * self.positions)
@@ -154,8 +156,8 @@ class _Lookup(Fold):
 
     any_rank = True
 
-    def seconds(self, tile: Tile) -> float:
-        return 3e-9 * elements(tile) * math.log2(math.prod(tile.operand_shape(1)) + 2)
+    def work(self, tile: Tile) -> Work:
+        return Work(operations=30 * elements(tile) * math.log2(math.prod(tile.operand_shape(1)) + 2))
 
     def scratch(self, tile: Tile) -> int:
         width = tile.dtypes[0].itemsize
@@ -185,9 +187,9 @@ class SearchSorted(_Lookup):
 class IsIn(_Lookup):
     invert: bool
 
-    def seconds(self, tile: Tile) -> float:
+    def work(self, tile: Tile) -> Work:
         count = math.prod(tile.operand_shape(1))
-        return super().seconds(tile) + sorting_seconds(count, count)
+        return super().work(tile)._replace(comparisons=comparisons(count, count))
 
     def init(self, tile: Tile) -> State:
         return jnp.zeros(tile.shape, bool)

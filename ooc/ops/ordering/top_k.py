@@ -16,9 +16,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from ooc import graph
 from ooc.kernel import Fold, State, Tile
 from ooc.ops.core import Operand, as_node
-from ooc.ops.ordering.sorting import mirror_negatives, order_key, sorting_seconds
+from ooc.ops.ordering.sorting import comparisons, mirror_negatives, order_key
 from ooc.ops.reductions.extremes import NOWHERE
 from ooc.ops.reductions.folds import elements
+from ooc.work import Work
 
 # Up to this k, two rankings are merged by comparing all pairs, which is faster than XLA's sort.
 _SHORT_RANKING = 48
@@ -53,8 +54,11 @@ class TopK(Fold):
     def name(self) -> str:
         return "top_k"
 
-    def seconds(self, tile: Tile) -> float:
-        return 1.5e-9 * elements(tile) + sorting_seconds(2 * math.prod(tile.shape), 2 * tile.shape[-1])
+    def work(self, tile: Tile) -> Work:
+        return Work(
+            operations=15 * elements(tile),
+            comparisons=comparisons(2 * math.prod(tile.shape), 2 * tile.shape[-1]),
+        )
 
     def scratch(self, tile: Tile) -> int:
         width = max(tile.dtypes[0].itemsize, 4)

@@ -11,6 +11,7 @@ _UNROLLED = 16
 
 
 def is_worth_packing(rows: int, columns: int, terms: int) -> bool:
+    """Packing an element pays only if it is then used many times (benchmark: grm)."""
     return min(rows, columns) >= 256 and terms >= 2 * _WORD * _UNROLLED
 
 

@@ -7,25 +7,24 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import threadpoolctl
 from jax.experimental.buffer_callback import buffer_callback
 
-from ooc.ops.products import processor
+from ooc.ops.products.matrices import HALF_TYPES, Product, Roles
 
 _ROW_MAJOR, _AS_STORED, _TRANSPOSED = 101, 111, 112
 # The spellings in NumPy's wheels and in other builds, with the integer that each takes.
 _SPELLINGS = (("scipy_{}64_", ctypes.c_int64), ("{}64_", ctypes.c_int64), ("{}", ctypes.c_int32))
-_AVX512_KERNELS = ("SkylakeX", "Cooperlake", "SapphireRapids")
-_KERNELS_FOR = {"avx512f": _AVX512_KERNELS, "avx2": ("Haswell", "Zen", *_AVX512_KERNELS)}
-_MOST_THREADS = 64
 # A library's symbols include those of the libraries that it was linked against.
 _LIBRARY = ctypes.CDLL(np._core._multiarray_umath.__file__)  # type: ignore[attr-defined]
 
@@ -79,25 +78,46 @@ def _gemm(dtype: np.dtype) -> Callable[..., None] | None:
     return None
 
 
-@functools.cache
-def _runs_at_full_speed() -> bool:
-    """Whether BLAS has not been held to a few of the cores, or to an older processor's instructions."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    kernels = next((names for flag, names in _KERNELS_FOR.items() if flag in processor.flags()), None)
-    libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
-    return bool(libraries) and all(
-        2 * library["num_threads"] > min(cores, _MOST_THREADS)
-        and (kernels is None or library["internal_api"] != "openblas" or library["architecture"] in kernels)
-        for library in libraries
+def multiplies(dtype: np.dtype) -> bool:
+    return dtype in (np.float32, np.float64) and _USUAL_FLOAT_MODE is not None and _gemm(dtype) is not None
+
+
+def copies_operands(product: Product) -> bool:
+    """Plain matrices are read where they lie. Other operands may first be cast, or their axes moved."""
+    tile = product.tile
+    matrices = len(tile.sizes) == 3 and all(len(labels) == 2 for labels in tile.labels)
+    return not matrices or product.dtype in HALF_TYPES
+
+
+def step(product: Product, total: jax.Array, operands: Sequence[jax.Array]) -> jax.Array:
+    """BLAS takes either operand transposed, so matrices stay in the layout that they have.
+
+    It also takes the length of a row in memory apart from the number of columns to use. So it stops short
+    of the padding along the first label of each role, and only the other summed labels are masked.
+    """
+    tile = product.tile
+    order = (0, 1) if tile.ndim - 1 in tile.labels[1] else (1, 0)
+    left, right = (tile.labels[i] for i in order)
+    batch, rows, columns, summed = roles = Roles.of(left, right, tile.ndim)
+    used = [
+        tile.extents.get(first, tile.sizes[first]) * math.prod(tile.sizes[label] for label in others)
+        for first, *others in (rows, columns, summed)
+    ]
+    inner = replace(tile, extents={label: n for label, n in tile.extents.items() if label != summed[0]})
+    a, b = (inner.mask(operands[i].astype(total.dtype), 0, i) for i in order)
+    transposed = left[-1] in rows, right[-1] in summed
+    total = _add_product(
+        tile.align(total, range(tile.ndim), batch + rows + columns),
+        tile.align(a, left, batch + (summed + rows if transposed[0] else rows + summed)),
+        tile.align(b, right, batch + (columns + summed if transposed[1] else summed + columns)),
+        roles.extents(tile),
+        jnp.array(used, np.int64),
+        transposed,
     )
+    return tile.align(total, batch + rows + columns)
 
 
-def is_usable(dtype: np.dtype) -> bool:
-    floats = dtype in (np.float32, np.float64) and _USUAL_FLOAT_MODE is not None
-    return floats and _runs_at_full_speed() and _gemm(dtype) is not None
-
-
-def add_product(
+def _add_product(
     total: jax.Array,
     a: jax.Array,
     b: jax.Array,
@@ -112,7 +132,11 @@ def add_product(
     Only the order of each array's elements counts, and not its shape: XLA would copy a reshaped total.
     """
     gemm = _gemm(total.dtype)
-    assert gemm and a.dtype == b.dtype == total.dtype
+    if gemm is None:
+        raise RuntimeError(
+            "This worker's NumPy has no BLAS that ooc can call, but the job was planned for one. "
+            "Install the same build of NumPy on the client and on every worker."
+        )
     count, rows, columns, terms = extents
     layouts = [_TRANSPOSED if flag else _AS_STORED for flag in transposed]
     a_stride, b_stride = rows if transposed[0] else terms, terms if transposed[1] else columns

@@ -14,6 +14,7 @@ import numpy as np
 from ooc.blocks.dtypes import is_inexact
 from ooc.kernel import State, Tile
 from ooc.ops.reductions.folds import Reduction, as_result, elements, over_rows, row_by_row
+from ooc.work import Work
 
 NOWHERE = np.iinfo(np.int64).max
 
@@ -87,8 +88,8 @@ class ArgExtreme(Reduction):
     def name(self) -> str:
         return "argmax" if self.largest else "argmin"
 
-    def seconds(self, tile: Tile) -> float:
-        return 2e-9 * elements(tile)
+    def work(self, tile: Tile) -> Work:
+        return Work(operations=20 * elements(tile))
 
     def scratch(self, tile: Tile) -> int:
         return elements(tile) * (2 * max(tile.dtypes[0].itemsize, 4) + 6)

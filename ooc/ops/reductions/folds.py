@@ -14,6 +14,7 @@ from jax import lax
 
 from ooc.blocks.dtypes import is_inexact
 from ooc.kernel import Fold, State, Tile
+from ooc.work import Work
 
 _UNROLL = 8
 _BLOCK = 32
@@ -136,8 +137,8 @@ def _divide(x: jax.Array, count: jax.Array) -> jax.Array:
 class Reduction(Fold):
     any_rank = True
 
-    def seconds(self, tile: Tile) -> float:
-        return 6e-10 * elements(tile)
+    def work(self, tile: Tile) -> Work:
+        return Work(operations=6 * elements(tile))
 
     def scratch(self, tile: Tile) -> int:
         given = tile.dtypes[0]
@@ -229,8 +230,8 @@ class Variance(Reduction):
     def name(self) -> str:
         return "std" if self.root else "var"
 
-    def seconds(self, tile: Tile) -> float:
-        return 2 * super().seconds(tile)
+    def work(self, tile: Tile) -> Work:
+        return Work(operations=2 * super().work(tile).operations)
 
     def scratch(self, tile: Tile) -> int:
         return super().scratch(tile) + (0 if row_by_row(tile) else 8 * elements(tile))

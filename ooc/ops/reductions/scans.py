@@ -18,6 +18,7 @@ from ooc.ops.core import Operand, as_node, cast
 from ooc.ops.elementwise import ufunc
 from ooc.ops.reductions.folds import accumulator, elements
 from ooc.ops.reductions.functions import Type, narrowed, refuse_out, total_type, without_nan
+from ooc.work import Work
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,8 @@ class Cumulative(Scan):
     def name(self) -> str:
         return "cumprod" if self.multiply else "cumsum"
 
-    def seconds(self, tile: Tile) -> float:
-        return 4e-9 * elements(tile)
+    def work(self, tile: Tile) -> Work:
+        return Work(operations=40 * elements(tile))
 
     def scratch(self, tile: Tile) -> int:
         return 2 * elements(tile) * accumulator(self.dtype).itemsize

@@ -31,6 +31,7 @@ from ooc.scheduler.executors import worker
 from ooc.scheduler.executors.base import Executor, Observer
 from ooc.scheduler.executors.dispatch import Batch, Dealer, Workers
 from ooc.scheduler.machine import Machine
+from ooc.scheduler.runtime import platforms
 from ooc.scheduler.runtime.stream import Partial
 from ooc.scheduler.stage import Stage
 from ooc.units import format_bytes
@@ -60,9 +61,9 @@ class Cluster(Executor):
 
     def machine(self) -> Machine:
         options, found = self._options, self._resources()
-        if len(platforms := sorted({one.platform for one in found})) > 1:
+        if len(kinds := sorted({one.platform for one in found})) > 1:
             raise ValueError(
-                f"The cluster mixes {' and '.join(platforms)} workers, and a plan suits only one kind. "
+                f"The cluster mixes {' and '.join(kinds)} workers, and a plan suits only one kind. "
                 'Pass device="cpu", or use workers of one kind.'
             )
         neighbours = Counter(one.host for one in found)
@@ -75,7 +76,17 @@ class Cluster(Executor):
                 logger.info("Planning for %s of memory, because a worker's limit is %s.", *sizes)
                 memory = usable
         device_memory = options.device_memory or min(one.device_memory or 0 for one in found) or None
-        return Machine(memory, device_memory, platforms[0], options.precision, len(found), local=False)
+        features = frozenset.intersection(*(one.features for one in found))
+        return Machine(
+            memory=memory,
+            device_memory=device_memory,
+            platform=kinds[0],
+            precision=options.precision,
+            workers=len(found),
+            local=False,
+            features=features,
+            rates=platforms.rates_for(kinds[0], features),
+        )
 
     def _resources(self) -> list[worker.Resources]:
         question = worker.resources, self._options.device, self._options.device_memory is None

@@ -19,6 +19,7 @@ import numpy as np
 
 from ooc.blocks.boxes import Shape
 from ooc.blocks.sink import Sink
+from ooc.kernel import numpy_semantics
 from ooc.scheduler.executors.base import Observer
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.runtime import compiler
@@ -31,7 +32,7 @@ _BATCHES_PER_WORKER = 2
 # How far, in batches for each worker, the others may run ahead of the oldest unfinished batch.
 _WINDOW = 8
 # Each batch fills and drains a pipeline, so it should last about this long; but a stage needs enough
-# batches to share out evenly and to resume from.
+# batches to share out evenly and to resume from (benchmark: cluster).
 _BATCH_SECONDS = 2.0
 _FEWEST_BATCHES, _FEWEST_FOR_EACH_WORKER = 16, 4
 _LONGEST_BATCH = 2048
@@ -209,7 +210,7 @@ class Dealer:
 
     def _combine(self, partial: Partial, later: Partial) -> None:
         variant = compiler.Variant(self._stage.tiling.tile, host_device(), self._machine.precision)
-        with compiler.numpy_semantics(), jax.default_device(variant.device):
+        with numpy_semantics(), jax.default_device(variant.device):
             for key, leaves in later.items():
                 if key in partial:
                     phase = self._stage.program.phases[key[0]]

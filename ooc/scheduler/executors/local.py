@@ -14,6 +14,7 @@ from ooc.options import Options
 from ooc.scheduler.executors.base import Executor, Observer
 from ooc.scheduler.executors.dispatch import Batch, Dealer, Workers, run_batch
 from ooc.scheduler.machine import Machine
+from ooc.scheduler.runtime import platforms
 from ooc.scheduler.runtime.devices import free_device_memory
 from ooc.scheduler.runtime.stream import Partial, Stream
 from ooc.scheduler.stage import Stage
@@ -21,8 +22,16 @@ from ooc.scheduler.stage import Stage
 
 def _machine(devices: Sequence[Any], options: Options) -> Machine:
     device_memory = options.device_memory or min(free_device_memory(device) or 0 for device in devices)
+    platform = devices[0].platform
+    features = platforms.features(platform)
     return Machine(
-        options.budget, device_memory or None, devices[0].platform, options.precision, len(devices)
+        memory=options.budget,
+        device_memory=device_memory or None,
+        platform=platform,
+        precision=options.precision,
+        workers=len(devices),
+        features=features,
+        rates=platforms.rates_for(platform, features),
     )
 
 
@@ -51,9 +60,9 @@ class OneDevice(Executor):
 
 class SeveralDevices(Executor):
     def __init__(self, devices: Sequence[Any], options: Options) -> None:
-        if len(platforms := sorted({device.platform for device in devices})) > 1:
+        if len(kinds := sorted({device.platform for device in devices})) > 1:
             raise ValueError(
-                f"device={options.device!r} mixes {' and '.join(platforms)} devices, and a plan suits only "
+                f"device={options.device!r} mixes {' and '.join(kinds)} devices, and a plan suits only "
                 "one kind. Name devices of one kind."
             )
         self._devices, self._options = devices, options

@@ -23,6 +23,7 @@ from ooc.blocks.sink import Sink
 from ooc.options import available_memory
 from ooc.scheduler.executors.dispatch import Batch, Outcome, run_batch
 from ooc.scheduler.machine import Machine
+from ooc.scheduler.runtime import platforms
 from ooc.scheduler.runtime.compiler import KERNELS
 from ooc.scheduler.runtime.devices import find_devices, free_device_memory
 from ooc.scheduler.stage import Stage
@@ -45,6 +46,7 @@ class Resources(NamedTuple):
     available_memory: int
     platform: str
     device_memory: int | None
+    features: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -213,6 +215,7 @@ async def resources(names: DeviceNames, measure_device: bool, dask_worker: Any) 
             available_memory(),
             device.platform,
             free_device_memory(device) if measure_device else None,
+            platforms.features(device.platform),
         )
 
     return await asyncio.to_thread(measure)

@@ -1,25 +1,37 @@
-"""Group a graph into stages, and decide which values are computed first and kept ("cut")."""
+"""Group a graph into stages, and decide which values are computed first and kept ("cut").
+
+`(a @ b).max(1)` of two 16384 x 16384 float32 matrices needs no cut. Each tile of the product goes straight
+into the maxima, so it is one stage, and the product's 1.07 GB are never written. With `c = a @ b`,
+`c - c.max(1, keepdims=True)` is different, because the maxima must be complete before the subtraction:
+
+1. The maxima are cut, which gives two stages that would both compute `c`.
+2. Computing `c` again takes about 55 s, and writing it and reading it twice about 4 s. So `c` is cut too.
+3. The stages of `c` and of the maxima remain apart, since one needs the other. Stages that need nothing
+   of each other, and share a load or a fold, are merged into one pass.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ooc import graph
 from ooc.graph import Apply, Node, Source, View
 from ooc.kernel import Fold, Tile
 from ooc.scheduler.fusion.draft import Draft, Term, draft_of
-from ooc.scheduler.machine import READ_SECONDS_PER_BYTE, WRITE_SECONDS_PER_BYTE
+from ooc.scheduler.machine import Machine
+from ooc.work import Work
 
 # Compile time grows faster than the number of operations in a kernel.
 _MOST_OPERATIONS = 100
 # Reading recurses through the moves above a source.
 _MOST_READ_PATHS = 48
-_MOST_ROUNDS = 4
-_MERGE_CANDIDATES = 3
+# These two keep the time of planning in proportion to the size of the graph.
+_MOST_ROUNDS, _MERGE_CANDIDATES = 4, 3
 
 # Which stages that share work are joined: also those whose loops differ by a short axis, only those
 # with the same loops, or none.
@@ -36,9 +48,13 @@ class Fusion:
     drafts: list[Draft]
     # The positions that each of them reads.
     needs: list[set[int]]
+    # The places of the cut nodes in a walk of the graph.
+    cuts: tuple[int, ...]
 
 
-def fuse(outputs: Sequence[Node], cut: Iterable[Node] = (), *, merge: Merge = "widely") -> Fusion:
+def fuse(
+    outputs: Sequence[Node], machine: Machine, cut: Iterable[Node] = (), *, merge: Merge = "widely"
+) -> Fusion:
     """The stages that compute `outputs`, with at least the values in `cut` kept."""
     nodes = graph.walk(outputs)
     cuts = set(cut)
@@ -46,7 +62,7 @@ def fuse(outputs: Sequence[Node], cut: Iterable[Node] = (), *, merge: Merge = "w
     _cut_long_kernels(nodes, cuts)
     for remaining in reversed(range(_MOST_ROUNDS)):
         fusion = _stages(outputs, nodes, cuts, merge)
-        repeated = _worth_keeping(fusion.drafts) - cuts
+        repeated = _worth_keeping(fusion.drafts, machine) - cuts
         if not repeated:
             return fusion
         cuts |= (
@@ -55,6 +71,27 @@ def fuse(outputs: Sequence[Node], cut: Iterable[Node] = (), *, merge: Merge = "w
             else {n for n in nodes if isinstance(n, Apply) and isinstance(n.kernel, Fold)}
         )
     return _stages(outputs, nodes, cuts, merge)
+
+
+def fuse_as_before(outputs: Sequence[Node], cuts: Iterable[int], merges: Sequence[Sequence]) -> Fusion | None:
+    """The stages that had these `Fusion.cuts` and `Draft.merges`, or None if they are no longer possible."""
+    nodes = graph.walk(outputs)
+    apart = _drafts(outputs, nodes, {nodes[place] for place in cuts})
+    unused = {d.results[0].slot: (d, needs) for d, needs in zip(apart.drafts, apart.needs, strict=True)}
+
+    def merged(slot: int, *absorbed: Sequence) -> tuple[Draft, set[int]]:
+        draft, needs = unused.pop(slot)
+        for other, other_needs in itertools.starmap(merged, absorbed):
+            if not draft.absorb(other, widen=True, at_any_cost=True):
+                raise KeyError(other.results[0].slot)
+            needs |= other_needs
+        return draft, needs
+
+    try:
+        stages = list(itertools.starmap(merged, merges))
+    except KeyError:
+        return None
+    return None if unused else replace(apart, drafts=[d for d, _ in stages], needs=[n for _, n in stages])
 
 
 def _cut_what_must_be_read(nodes: list[Node], cuts: set[Node]) -> None:
@@ -69,6 +106,7 @@ def _cut_what_must_be_read(nodes: list[Node], cuts: set[Node]) -> None:
 
 
 def _cut_long_kernels(nodes: list[Node], cuts: set[Node]) -> None:
+    """Cut where a kernel would hold too many operations, at an operand with many under it and few bytes."""
     # The operations that a kernel ending at each node would hold. Under different views the same
     # operation is different work, so a view renames them.
     cones: dict[Node, frozenset[int]] = {}
@@ -113,7 +151,7 @@ def _stages(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node], merge: 
     drafts, needs = fusion.drafts, fusion.needs
     for late in (True, False) if merge != "never" else ():
         drafts, needs = _merged(drafts, needs, late, merge == "widely")
-    return Fusion(fusion.values, fusion.kept, drafts, needs)
+    return replace(fusion, drafts=drafts, needs=needs)
 
 
 def _drafts(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node]) -> Fusion:
@@ -142,7 +180,7 @@ def _drafts(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node]) -> Fusi
             needed.update(needs[-1])
     drafts.reverse()
     requires = [{kept[x] for x in wanted} for wanted in reversed(needs)]
-    return Fusion(values, kept, drafts, requires)
+    return Fusion(values, kept, drafts, requires, tuple(i for i, node in enumerate(nodes) if node in cuts))
 
 
 def _merged(
@@ -179,7 +217,7 @@ def _merged(
     return joined, joined_requires
 
 
-def _worth_keeping(drafts: list[Draft]) -> set[Node]:
+def _worth_keeping(drafts: list[Draft], machine: Machine) -> set[Node]:
     """The costly values that are computed more than once, where keeping them would be quicker."""
     places: dict[bytes, dict[tuple, tuple[Draft, Term]]] = defaultdict(dict)
     results: dict[bytes, set[Node]] = defaultdict(set)
@@ -196,9 +234,9 @@ def _worth_keeping(drafts: list[Draft]) -> set[Node]:
             continue
         draft, term = next(iter(places[call].values()))
         under = _under(draft, term)
-        again = sum(t.node.nbytes * READ_SECONDS_PER_BYTE if t.loaded else _seconds(t.call) for t in under)
+        again = sum(machine.rates.seconds(_work(t, machine)) for t in under)
         nbytes = sum(node.nbytes for node in results[call])
-        if (uses - 1) * again > nbytes * (WRITE_SECONDS_PER_BYTE + uses * READ_SECONDS_PER_BYTE):
+        if (uses - 1) * again > machine.rates.seconds(Work(written_bytes=nbytes, read_bytes=uses * nbytes)):
             keep |= results[call]
             covered.update(t.call.call for t in under if not t.loaded)
     return keep
@@ -217,6 +255,11 @@ def _height(draft: Draft, term: Term) -> int:
     return len(_under(draft, term))
 
 
-def _seconds(node: Apply) -> float:
+def _work(term: Term, machine: Machine) -> Work:
+    """Of the whole term, as if it were one tile."""
+    if term.loaded:
+        return Work(read_bytes=term.node.nbytes)
+    node = term.call
     dtypes = tuple(x.dtype for x in node.operands)
-    return node.kernel.seconds(Tile(node.labels, dtypes, node.sizes, node.ndim, node.scanned))
+    tile = Tile(node.labels, dtypes, node.sizes, node.ndim, node.scanned, machine.platform, machine.precision)
+    return node.kernel.routed(tile, machine.features, may_call_python=True).work(tile)

@@ -1,4 +1,14 @@
-"""A stage in the making: an expression with a label on each axis, which can absorb others."""
+"""A stage in the making: an expression with a label on each axis, which can absorb others.
+
+Drafting walks down from a result, and hands each operand the labels of its axes. For `(a @ b).max(1)`
+the result has one axis, i. The maximum folds an axis that it calls j, so the product below it is wanted
+over (i, j). The product folds k, so `a` is loaded over (i, k) and `b` over (k, j). The draft has four
+terms, the two loads and the two folds, and the path {i, j, k}, {i, j}, {i}: the loops in which the
+product, the maximum and the write run. In the code, labels are the numbers 0, 1 and 2.
+
+A fold joins the draft only if it is wanted over all the loops around it. In `a - a.mean(0)` the mean
+lacks the loop over rows, and would be computed again for every tile of them, so it is cut instead.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +22,9 @@ from ooc.graph import Apply, Node
 from ooc.kernel import Elementwise
 from ooc.scheduler.program import Binding, extents
 
-_MOST_PHASES = 4
-_MOST_TERMS = 160
-_DEEPEST_FOLD = 100
+# Each phase is a kernel to compile, and each term makes that slower. Drafting recurses once for each
+# kernel above a fold, and must not overflow Python's stack.
+_MOST_PHASES, _MOST_TERMS, _DEEPEST_FOLD = 4, 160, 100
 # An axis that only one of two stages has does not keep them apart if it is short enough to be whole.
 _SHORT_AXIS = 256
 
@@ -62,6 +72,13 @@ class Draft:
     results: list[Result] = field(default_factory=list)
     # Whether an axis was made whole only so that two stages could be joined.
     widened: bool = False
+    # The `merges` of each draft that it has absorbed.
+    absorbed: tuple[tuple, ...] = ()
+
+    @property
+    def merges(self) -> tuple:
+        """Its history: the slot that it began with, then that of each draft that it absorbed, in order."""
+        return self.results[0].slot, *self.absorbed
 
     @property
     def loops(self) -> frozenset[int]:
@@ -73,9 +90,14 @@ class Draft:
         self.sizes.append(size)
         return len(self.sizes) - 1
 
-    def absorb(self, other: Draft, widen: bool) -> bool:
-        """Take on the results of `other`, if the two share work and can run in one loop."""
-        names = self._match(other)
+    def absorb(self, other: Draft, widen: bool, at_any_cost: bool = False) -> bool:
+        """Take on the results of `other`, if the two share work and it pays to run them in one loop.
+
+        `a.sum(0)` and `a.max(1)` both load `a`, so the labels of that load are made the same in both. Loops
+        that the shared work does not have are paired by length. With `widen`, a short one that finds no
+        partner is taken whole.
+        """
+        names = self._match(other, at_any_cost)
         if names is None:
             return False
         theirs, mine = other.loops - set(names), self.loops - set(names.values())
@@ -85,23 +107,27 @@ class Draft:
                 mine -= {twins[0]}
         theirs -= set(names)
         lone = [other.sizes[label] for label in theirs], [self.sizes[label] for label in mine]
-        if any(math.prod(sizes) > (_SHORT_AXIS if widen else 1) for sizes in lone):
+        if not at_any_cost and any(math.prod(sizes) > (_SHORT_AXIS if widen else 1) for sizes in lone):
             return False
         unnamed = [label for label in range(len(other.sizes)) if label not in names]
         names |= {label: len(self.sizes) + i for i, label in enumerate(unnamed)}
         terms = {t.renamed(names): tuple(a.renamed(names) for a in args) for t, args in other.terms.items()}
-        if sum(term.node.ndim > 0 for term in self.terms.keys() | terms.keys()) > _MOST_TERMS:
+        if (
+            not at_any_cost
+            and sum(term.node.ndim > 0 for term in self.terms.keys() | terms.keys()) > _MOST_TERMS
+        ):
             return False
         self.sizes += [other.sizes[label] for label in unnamed]
         self.widened |= other.widened or bool(mine | theirs)
         self.whole |= mine | {names[label] for label in other.whole | theirs}
         self.terms = self.terms | terms
+        self.absorbed += (other.merges,)
         for slot, term, labels, path in other.results:
             new_path = tuple(frozenset(names[label] for label in space) for space in path)
             self.results.append(Result(slot, term.renamed(names), rename(labels, names), new_path))
         return True
 
-    def _match(self, other: Draft) -> dict[int, int] | None:
+    def _match(self, other: Draft, at_any_cost: bool) -> dict[int, int] | None:
         """Our labels for theirs, such that the costliest terms we share coincide."""
         ours: dict[bytes, list[Term]] = {}
         for term in self.terms:
@@ -115,8 +141,10 @@ class Draft:
                 pairs = [(a, b) for a, b in zip(term.binding, twin.binding, strict=True) if a is not None]
                 tried = {a: b for a, b in pairs if b is not None} | (names or {})
                 if all(tried[a] == b for a, b in pairs) and len(set(tried.values())) == len(tried):
-                    # Sharing a vector is no reason to tie two matrices together.
-                    if names is None and term.loaded and term.node.nbytes * 16 < self._largest_load():
+                    # Two stages that share only a small operand stay apart: merging them would save one
+                    # cheap read, and force both of their large operands into the same tiles.
+                    small = term.loaded and term.node.nbytes * 16 < self._largest_load()
+                    if names is None and small and not at_any_cost:
                         return None
                     names = tried
                     break

@@ -1,10 +1,19 @@
-"""Turn a draft into phases and the inputs that they load."""
+"""Turn a draft into a program: its phases, each one compiled kernel, and the inputs that they load.
+
+A phase is made for each set of loops on the draft's path. `(a @ b).max(1)` gets three:
+
+    over i, j, k   load a tile of `a` and one of `b`, and add their product to the total at (i, j)
+    over i, j      when the last k is in: finish that total, and fold it into the maxima at i
+    over i         when the last j is in: finish those maxima, and write them
+
+So a fold's state belongs to the phase that finishes it, and its step runs in that phase's parent.
+"""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Set
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from ooc import graph
 from ooc.blocks.boxes import ceil_div
@@ -95,10 +104,7 @@ def into_program(
             for i, result in enumerate(draft.results)
             if paths[i] == path
         )
-        alone = sum(len(other.stateful) for place, other in by_path.items() if place[:-1] == path[:-1]) == 1
-        stateful = tuple(
-            replace(call(term, by_path[path[:-1]]), alone=alone) for term in placed.stateful.values()
-        )
+        stateful = tuple(call(term, by_path[path[:-1]]) for term in placed.stateful.values())
         loads = tuple(map(load, placed.loads))
         phases.append(
             Phase(path[-1], position.get(path[:-1]), loads, stateful, calls, writes, tuple(children))

@@ -4,8 +4,10 @@ import math
 
 from ooc.blocks.boxes import Shape, ceil_div
 
-# Sides double, so chunks come out between an eighth of this and this: about 4 MiB.
+# Sides double, so chunks come out between an eighth of this and this: about 4 MiB. That is large
+# enough for the disk's full speed (benchmark: elementwise), and small enough for a modest budget.
 LARGEST_CHUNK = 7 * 2**20
+# How much longer than an axis its chunks may be in all.
 _MOST_PADDING = 1.13
 
 

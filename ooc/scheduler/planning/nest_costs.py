@@ -1,8 +1,21 @@
 """Price one nest of loops: which tiles stay in memory, how often the others are read, and the peak.
 
 With `order` (i, j, k) the nest is: panels of i, of j, of k, then the tiles of a panel along i, j, k.
-A level is a depth in that nest. Holding a load at a level keeps every tile of it that the loops from
+A level is a depth in that nest. Keeping a load at a level keeps every tile of it that the loops from
 there inwards visit, so that only the loops outside read it again.
+
+`(a @ b).max(1)` under 512 MB gets tiles of 2048 x 2048 x 2048, so each label has 8 and a tile of an operand
+takes 16.8 MB. Its panel is 2 tiles along i, and 1 along j and k:
+
+    for each of 4 panels of i:              16 tiles of `a` are kept from here on, so it is read once
+        for each of 8 tiles of j:           2 totals are unfinished
+            for each of 8 tiles of k:       1 tile of `b` is kept, so it is read once for each panel
+                for each of 2 tiles of i:   one step
+
+That is five passes over 1.07 GB. With 4 more tiles of each operand read ahead, the operands take 25 tiles,
+the totals 2 and the kernel's temporaries 2, which is 487 MB of the peak of 491. A longer panel would save
+passes over `b`, but does not fit. Four tasks are too few points to resume from, so each is split into 4
+parts along j.
 """
 
 from __future__ import annotations
@@ -11,33 +24,48 @@ import math
 from typing import NamedTuple
 
 from ooc.blocks.boxes import Shape, ceil_div
-from ooc.scheduler import machine
 from ooc.scheduler.planning.tile_costs import LoadCost, Problem, TileCosts
 from ooc.scheduler.program import Phase
 from ooc.scheduler.tiling import Tiling
+from ooc.work import Work
 
 # Points to resume from: the fewest that a long job must have, and how many are worth having.
 FEWEST_POINTS = 8
 _WANTED_POINTS = 16
 _LONG_SECONDS = 0.5
-_FEW_POINTS_PENALTY, _FEW_POINTS_PENALTY_IF_SHORT = 1.2, 1.005
+# What having fewer adds to the score, as a share of it.
+_FEW_POINTS_PENALTY, _FEW_POINTS_PENALTY_IF_SHORT = 0.2, 0.005
 # A job of this length is as likely as not to be interrupted, and so may take twice as long to be resumable.
 _UNINTERRUPTED_SECONDS = 3600
-_WRITERS = 2
-_LOCAL_READERS = 4
+# The disk may be slower than `Rates` says, so bytes that are read again count this much more in the score.
+# Of two plans that take about as long, the one that reads less then wins (benchmark: slow-disk).
+_REREAD_PENALTY = 0.4
+# Enough threads to keep a local disk busy (benchmark: elementwise, column-sums).
+_WRITERS, _LOCAL_READERS = 2, 4
 
 
-class _Hold(NamedTuple):
+class _Keep(NamedTuple):
+    """Keeping so many tiles of a load leaves so many passes over it."""
+
     tiles: int
     passes: int
 
 
 class Nest:
     def __init__(
-        self, problem: Problem, costs: TileCosts, order: tuple[int, ...], panel: Shape, depth: int
+        self,
+        problem: Problem,
+        costs: TileCosts,
+        order: tuple[int, ...],
+        panel: Shape,
+        depth: int,
+        parts: int | None = None,
     ) -> None:
+        """Without `parts`, it chooses how many there are."""
+        self.parts = parts
         self.problem, self.costs, self.order, self.panel, self.depth = problem, costs, order, panel, depth
         self.panels = tuple(map(ceil_div, costs.counts, panel))
+        # How often each loop goes round, outermost first: over panels, then over the tiles of one.
         self.trips = [self.panels[label] for label in order] + [panel[label] for label in order]
         self.separate = problem.machine.device_memory is not None
         program = problem.program
@@ -49,6 +77,7 @@ class Nest:
         ]
 
     def _halved(self, count: int, labels: frozenset[int], along: Shape) -> int:
+        """`count` without the panels above the diagonal, if the stage runs on one triangle."""
         mirror = self.problem.program.mirror
         return (
             count // along[mirror[0]] * (along[mirror[0]] + 1) // 2
@@ -64,6 +93,7 @@ class Nest:
         return level
 
     def _live(self, labels: frozenset[int], level: int) -> int:
+        """How many different tiles over `labels` the loops from `level` inwards visit."""
         tiles, count = 1, len(self.order)
         for i, label in enumerate(self.order):
             if label in labels and i + count >= level:
@@ -71,21 +101,22 @@ class Nest:
         return tiles
 
     def _live_states(self, phase: Phase) -> int:
+        """How many states are unfinished at once: those inside the outermost loop that folds into them."""
         program = self.problem.program
         live = self._live(phase.labels, self._first(program.folded(phase), 0))
         return min(2 * live, self._live(phase.labels, 0)) if program.keeps_both_triangles(phase) else live
 
-    def _hold(self, load: LoadCost, level: int) -> _Hold:
+    def _keep(self, load: LoadCost, level: int) -> _Keep:
         passes = math.prod(self.trips[i] for i in range(level) if self.order[i] in load.lacks)
-        return _Hold(self._live(load.labels, self._first(load.lacks, level)), passes)
+        return _Keep(self._live(load.labels, self._first(load.lacks, level)), passes)
 
     def _level(self, level: int) -> int:
-        # Another worker may get the next task, so nothing is held across tasks.
+        # Another worker may get the next task, so nothing is kept across tasks.
         return max(level, self.task_loops) if self.problem.machine.parallel else level
 
     def _threads(self) -> tuple[int, int]:
         remote = any(source.remote for source in self.problem.inputs)
-        readers = min(self.depth, machine.REMOTE_REQUESTS if remote else _LOCAL_READERS)
+        readers = min(self.depth, self.problem.machine.rates.remote_requests if remote else _LOCAL_READERS)
         return readers, min(self.depth, _WRITERS)
 
     def _chunk_buffer_bytes(self) -> int:
@@ -97,15 +128,15 @@ class Nest:
                 for label, n in zip(write.labels, destination.chunk or (), strict=False)
                 if label is not None
             }
-            elements, cut = 1, False
+            elements, is_split = 1, False
             for label in sorted(chunks, key=lambda x: self.order.index(x) if x in self.order else -1):
                 tile, chunk = self.costs.tile[label], chunks[label]
-                length = tile * self.panel[label] if cut else tile
+                length = tile * self.panel[label] if is_split else tile
                 if self.costs.counts[label] > 1 and tile % chunk:
-                    length = length if cut else tile * self.costs.least_panel[label]
-                    cut = True
+                    length = length if is_split else tile * self.costs.least_panel[label]
+                    is_split = True
                 elements *= min(length, program.sizes[label])
-            total += cut * elements * write.dtype.itemsize * (2 if program.mirror else 1)
+            total += is_split * elements * write.dtype.itemsize * (2 if program.mirror else 1)
         return total
 
     def _returned_bytes(self) -> int:
@@ -123,123 +154,156 @@ class Nest:
                 total += math.prod(sides) * write.dtype.itemsize
         return 2 * total * (2 if program.mirror else 1)
 
-    def _memory(self, held: list[_Hold], host_held: list[_Hold], snapshot: int) -> tuple[int, int]:
-        """Bytes on the host and on a separate device."""
+    def _memory(self, kept: list[_Keep], host_kept: list[_Keep], snapshot: int) -> tuple[int, int]:
+        """Bytes on the host and on a separate device. `snapshot` is a checkpoint's copy of the states."""
         costs, (readers, writers) = self.costs, self._threads()
 
-        def buffers(holds: list[_Hold]) -> int:
+        def buffers(keeps: list[_Keep]) -> int:
+            # The tiles that are kept and those read ahead, but no more than will ever be read.
             return sum(
-                load.nbytes * min(hold.tiles + self.depth, load.tiles * max(hold.passes, 1))
-                for load, hold in zip(costs.loads, holds, strict=True)
+                load.nbytes * min(keep.tiles + self.depth, load.tiles * max(keep.passes, 1))
+                for load, keep in zip(costs.loads, keeps, strict=True)
                 if not load.is_twin
             )
 
         steps = math.prod(costs.counts)
-        on_device = buffers(held) + sum(self.states) + costs.kernel_bytes
+        # The inputs, the unfinished folds, and the temporaries of the one kernel that is running.
+        on_device = buffers(kept) + sum(self.states) + costs.kernel_bytes
+        # The results that wait for a writer, and the one that is being computed.
         on_device += costs.written_bytes * min(min(self.depth, _WRITERS + 1) + 1, steps)
-        reading = min(readers, steps) * max((load.cost.workspace for load in costs.loads), default=0)
-        on_host = reading + writers * costs.staging_bytes + self._chunk_buffer_bytes() + snapshot
-        on_host += self._returned_bytes()
+        # Each reading thread may be decoding a chunk, and each writing thread encoding one.
+        on_host = min(readers, steps) * max((load.cost.workspace for load in costs.loads), default=0)
+        on_host += writers * costs.staging_bytes
+        on_host += self._chunk_buffer_bytes() + snapshot + self._returned_bytes()
         if self.separate:
-            return on_host + buffers(host_held) + writers * costs.written_bytes, on_device
+            # Tiles pass through the host on their way in and on their way out.
+            return on_host + buffers(host_kept) + writers * costs.written_bytes, on_device
         return on_host + on_device, 0
 
     def _fits(self, memory: tuple[int, int]) -> bool:
-        hardware = self.problem.machine
-        return memory[0] <= hardware.memory and memory[1] <= (hardware.device_memory or 0)
+        machine = self.problem.machine
+        return memory[0] <= machine.memory and memory[1] <= (machine.device_memory or 0)
 
-    def _base_holds(self, level: int) -> tuple[list[_Hold], list[_Hold]]:
-        held = [self._hold(load, self._level(level)) for load in self.costs.loads]
-        return held, [_Hold(1, hold.passes) for hold in held] if self.separate else held
+    def _base_keeps(self, level: int) -> tuple[list[_Keep], list[_Keep]]:
+        kept = [self._keep(load, self._level(level)) for load in self.costs.loads]
+        return kept, [_Keep(1, keep.passes) for keep in kept] if self.separate else kept
 
     def least_memory(self, level: int) -> tuple[int, int]:
-        return self._memory(*self._base_holds(level), 0)
+        return self._memory(*self._base_keeps(level), 0)
 
     def fits(self, level: int) -> bool:
         return self._fits(self.least_memory(level))
 
-    def _parts(self) -> tuple[int, int]:
-        """How many parts to split each panel into, and the bytes of state that outlive a part."""
+    def _wanted_parts(self) -> int:
+        """How many parts to split each panel into, for points to resume from and for workers to share."""
         problem, workers = self.problem, self.problem.machine.workers
         wanted = max(_WANTED_POINTS if problem.resumable else 1, 4 * workers if workers > 1 else 1)
         if self.task_loops == len(self.order) or self.tasks >= wanted // 2:
-            return 1, 0
+            return 1
         split = self.order[self.task_loops]
-        open_phases = problem.program.open_phases(split)
-        apart = problem.machine.parallel
-        if apart and any(problem.program.phases[i].is_carry for i in open_phases):
-            return 1, 0
-        parts = min(ceil_div(wanted, self.tasks), self.panels[split])
-        return parts, sum(self.states[i] for i in open_phases) * (3 if apart else 1) if parts > 1 else 0
+        # A scan needs what the part before it leaves, so its parts cannot run apart.
+        carries = any(problem.program.phases[i].is_carry for i in problem.program.open_phases(split))
+        return (
+            1
+            if problem.machine.parallel and carries
+            else min(ceil_div(wanted, self.tasks), self.panels[split])
+        )
+
+    def _snapshot(self, parts: int) -> int:
+        """The bytes of state that outlive a part. Combining two workers' states takes three such copies."""
+        if parts == 1:
+            return 0
+        open_phases = self.problem.program.open_phases(self.order[self.task_loops])
+        return sum(self.states[i] for i in open_phases) * (3 if self.problem.machine.parallel else 1)
 
     def priced(self, level: int) -> Tiling | None:
-        """The nest with every load held at `level`, and further out where memory is left."""
-        held, host_held = self._base_holds(level)
-        parts, snapshot = self._parts()
-        if not self._fits(self._memory(held, host_held, snapshot)):
-            parts, snapshot = 1, 0
-            if not self._fits(self._memory(held, host_held, 0)):
-                return None
-        loads = self.costs.loads
-        for holds in (held, host_held) if self.separate else (held,):
-            repeated = [i for i, load in enumerate(loads) if held[i].passes > 1 and not load.is_twin]
-            for i in sorted(repeated, key=lambda i: -loads[i].cost.seconds * holds[i].passes):
-                inner = holds[i]
-                for outer in dict.fromkeys(self._level(outer) for outer in range(level)):
-                    holds[i] = self._hold(loads[i], outer)
-                    if holds[i].passes < min(inner.passes, held[i].passes + (holds is held)) and self._fits(
-                        self._memory(held, host_held, snapshot)
-                    ):
-                        break
-                    holds[i] = inner
-        transfers = self._passes([hold.passes for hold in held])
-        reads = self._passes([min(a.passes, b.passes) for a, b in zip(held, host_held, strict=True)])
+        """The nest with every load kept at `level`, and further out where memory is left."""
+        kept, host_kept = self._base_keeps(level)
+        options = [
+            parts
+            for parts in ([self.parts] if self.parts else dict.fromkeys((self._wanted_parts(), 1)))
+            if self._fits(self._memory(kept, host_kept, self._snapshot(parts)))
+        ]
+        if not options:
+            return None
+        self._keep_more(kept, host_kept, level, self._snapshot(options[0]))
+
+        # A tile crosses to the device unless it is kept there, and is read unless it is kept anywhere.
+        loads, rates = self.costs.loads, self.problem.machine.rates
+        transfers = self._passes([keep.passes for keep in kept])
+        reads = self._passes([min(a.passes, b.passes) for a, b in zip(kept, host_kept, strict=True)])
         load_seconds = tuple(load.cost.seconds * n for load, n in zip(loads, reads, strict=True))
         crossing = self.separate * sum(
             load.nbytes * load.tiles * n for load, n in zip(loads, transfers, strict=True)
         )
-        seconds = self.costs.seconds + sum(load_seconds) + crossing * machine.TRANSFER_SECONDS_PER_BYTE
+        seconds = self.costs.seconds + sum(load_seconds) + rates.seconds(Work(transferred_bytes=crossing))
         reread = sum(load.cost.stored_bytes * max(n - 1, 0) for load, n in zip(loads, reads, strict=True))
-        seconds += reread * machine.REREAD_SECONDS_PER_BYTE
-        parts, seconds = min(
-            ((n, self._with_points(seconds, n, snapshot)) for n in dict.fromkeys((parts, 1))),
-            key=lambda x: x[1],
+        penalty = _REREAD_PENALTY * rates.seconds(Work(read_bytes=reread))
+        score, seconds, parts = min(
+            (self._in_parts(seconds, penalty, n) for n in options), key=lambda x: x[0]
         )
-        memory, device_memory = self._memory(held, host_held, snapshot if parts > 1 else 0)
+        memory, device_memory = self._memory(kept, host_kept, self._snapshot(parts))
+        readers, writers = self._threads()
         return Tiling(
-            self.costs.tile,
-            self.panel,
-            self.order,
-            parts,
-            tuple(hold.tiles for hold in held),
-            tuple(hold.tiles for hold in host_held),
-            self.depth,
-            *self._threads(),
-            self.tasks * parts,
-            seconds,
-            memory,
-            device_memory,
-            tuple(reads),
-            load_seconds,
-            tuple(round(load.cost.stored_bytes * n) for load, n in zip(loads, reads, strict=True)),
-            round(crossing),
+            tile=self.costs.tile,
+            panel=self.panel,
+            order=self.order,
+            parts=parts,
+            kept=tuple(keep.tiles for keep in kept),
+            host_kept=tuple(keep.tiles for keep in host_kept),
+            depth=self.depth,
+            readers=readers,
+            writers=writers,
+            tasks=self.tasks * parts,
+            seconds=seconds,
+            score=score,
+            memory=memory,
+            device_memory=device_memory,
+            load_passes=tuple(reads),
+            load_seconds=load_seconds,
+            load_bytes=tuple(round(load.cost.stored_bytes * n) for load, n in zip(loads, reads, strict=True)),
+            device_bytes=round(crossing),
         )
 
-    def _with_points(self, seconds: float, parts: int, snapshot: int) -> float:
-        tasks, workers, steps = self.tasks * parts, self.problem.machine.workers, math.prod(self.costs.counts)
-        long = seconds > _LONG_SECONDS or steps >= 8 * FEWEST_POINTS
-        if parts > 1:
-            seconds += tasks * snapshot * machine.WRITE_SECONDS_PER_BYTE / 4
+    def _keep_more(self, kept: list[_Keep], host_kept: list[_Keep], level: int, snapshot: int) -> None:
+        """Move each load that is read repeatedly, the costliest first, to the outermost level that fits.
+
+        The device's memory is filled first. The host then keeps a load only if that saves more passes.
+        """
+        loads = self.costs.loads
+        for keeps in (kept, host_kept) if self.separate else (kept,):
+            repeated = [i for i, load in enumerate(loads) if kept[i].passes > 1 and not load.is_twin]
+            for i in sorted(repeated, key=lambda i: -loads[i].cost.seconds * keeps[i].passes):
+                inner = keeps[i]
+                to_beat = min(inner.passes, kept[i].passes)
+                for outer in dict.fromkeys(self._level(outer) for outer in range(level)):
+                    keeps[i] = self._keep(loads[i], outer)
+                    if keeps[i].passes < to_beat and self._fits(self._memory(kept, host_kept, snapshot)):
+                        break
+                    keeps[i] = inner
+
+    def _in_parts(self, seconds: float, penalty: float, parts: int) -> tuple[float, float, int]:
+        """The score and the time with each panel in that many parts, and `parts`."""
+        tasks, steps = self.tasks * parts, math.prod(self.costs.counts)
+        long = seconds + penalty > _LONG_SECONDS or steps >= 8 * FEWEST_POINTS
+        # The states are saved after a part, mostly while the next one runs.
+        seconds += self.problem.machine.rates.seconds(Work(written_bytes=tasks * self._snapshot(parts) / 4))
+        score = seconds + penalty
         if self.problem.resumable and tasks < FEWEST_POINTS and (long or steps >= 2 * FEWEST_POINTS):
-            risk = min(seconds / _UNINTERRUPTED_SECONDS, FEWEST_POINTS)
-            seconds *= _FEW_POINTS_PENALTY + risk if long else _FEW_POINTS_PENALTY_IF_SHORT
+            risk = min(score / _UNINTERRUPTED_SECONDS, FEWEST_POINTS)
+            score *= 1 + (_FEW_POINTS_PENALTY + risk if long else _FEW_POINTS_PENALTY_IF_SHORT)
+        share = self._busiest_share(parts)
+        return score * share, seconds * share, parts
+
+    def _busiest_share(self, parts: int) -> float:
+        """The share of the work that falls to the worker that finishes last."""
+        program, workers = self.problem.program, self.problem.machine.workers
         if workers == 1:
-            return seconds
+            return 1
         # Panels at the edge and on a diagonal are short, so it is the longest task that others wait for.
-        program = self.problem.program
         longest = math.prod(self.panel[x] / self.costs.counts[x] for x in program.parallel) / parts
         longest *= 2 if program.mirror and program.mirror[0] in program.parallel and self.tasks > 1 else 1
-        return seconds * min(ceil_div(tasks, workers) * longest, (1 + longest * (workers - 1)) / workers)
+        return min(ceil_div(self.tasks * parts, workers) * longest, (1 + longest * (workers - 1)) / workers)
 
     def _passes(self, passes: list[int]) -> list[float]:
         """How often each load is read, allowing for twins and for the triangle of a symmetric stage."""

@@ -1,4 +1,10 @@
-"""Make the plan of a job: fuse, place each value, tile each stage, and retreat where that does not fit."""
+"""Make the plan of a job: fuse, place each value, tile each stage, and retreat where that does not fit.
+
+For `(a @ b).max(1)`, stored under memory="512MB", with 16384 x 16384 float32 operands in chunks of
+2048 x 2048, there is one stage. Its 65.5 kB of maxima are small beside its inputs, so they are collected
+in memory and written at the end. The search (`search.py`) gets the rest of the budget, and prices tiles
+(`tile_costs.py`) and loops over them (`nest_costs.py`) by the machine's `Rates`.
+"""
 
 from __future__ import annotations
 
@@ -9,71 +15,75 @@ from dataclasses import replace
 
 from ooc import graph
 from ooc.blocks.boxes import Shape
-from ooc.blocks.reader import Layout
 from ooc.graph import Apply, Gather, Node
 from ooc.scheduler.fusion.cuts import Fusion, Merge, fuse
 from ooc.scheduler.fusion.draft import Draft
-from ooc.scheduler.fusion.phases import into_program
 from ooc.scheduler.fusion.pushdown import push_down
-from ooc.scheduler.machine import READ_SECONDS_PER_BYTE, Machine
-from ooc.scheduler.plan import Destination, Output, Plan, Value
+from ooc.scheduler.machine import Machine
+from ooc.scheduler.plan import Destination, Output, Plan
+from ooc.scheduler.planning.builder import IN_MEMORY, PlanBuilder
 from ooc.scheduler.planning.chunking import LARGEST_CHUNK, default_chunks, spill_chunks
 from ooc.scheduler.planning.refusal import DoesNotFitError, refusal
 from ooc.scheduler.planning.search import choose_tiling
 from ooc.scheduler.planning.tile_costs import Problem
 from ooc.scheduler.program import Program, extents
-from ooc.scheduler.reading.costs import profile
-from ooc.scheduler.stage import EarlierResult, Stage
 from ooc.scheduler.tiling import Tiling
+from ooc.work import Work
 
 # Intermediate results stay in memory within this share of the budget. A resumable job writes them
 # with every checkpoint and a cluster sends them to every worker, so those keep few.
 _IN_MEMORY_SHARE = 8
 _MOST_IN_MEMORY_TO_COPY = 4 * 2**20
-# An output is small when its stage reads an input this many times larger.
+# An output is small when its stage reads an input this many times larger (benchmark: column-sums).
 _SMALL_OUTPUT = 16
-# A default chunk takes no more than this share of the budget.
+# A default chunk takes no more than this share of the budget, since it is assembled and written whole.
 _CHUNK_SHARE = 8
-_IN_MEMORY = Output("memory")
+# The estimates are rough, so a plan with more stages has to be clearly better: by its score, against
+# stages merged over an axis taken whole or against inputs read as they lie; or else by its bytes.
+_APART_GAIN, _COPY_GAIN, _COPY_BYTES_GAIN = 0.7, 0.9, 0.8
 
 
 def make_plan(
     nodes: Sequence[Node], outputs: Sequence[Output], machine: Machine, *, resumable: bool = False
 ) -> Plan:
-    job = _Planner(push_down(nodes), outputs, resumable)
+    planner = _Planner(push_down(nodes), outputs, machine, resumable)
     try:
-        return job.plan(machine)
+        return planner.best(machine)
     except DoesNotFitError as error:
-        raise refusal(job.feasible, machine, job.nodes, outputs, error.draft) from None
+        raise refusal(planner.feasible, machine, planner.nodes, outputs, error.draft) from None
 
 
 class _Planner:
-    def __init__(self, nodes: list[Node], outputs: Sequence[Output], resumable: bool) -> None:
-        self.nodes, self.outputs, self.resumable = nodes, outputs, resumable
-        self.fusion = fuse(nodes)
+    """Its methods take the machine again, because a refusal tries other amounts of memory."""
 
-    def plan(self, machine: Machine) -> Plan:
+    def __init__(
+        self, nodes: list[Node], outputs: Sequence[Output], machine: Machine, resumable: bool
+    ) -> None:
+        self.nodes, self.outputs, self.resumable = nodes, outputs, resumable
+        self.fusion = fuse(nodes, machine)
+
+    def best(self, machine: Machine) -> Plan:
         plan, fusion = self.feasible(machine)
         if any(draft.widened for draft in fusion.drafts):
             with suppress(DoesNotFitError):
-                apart = fuse(self.nodes, merge="strictly")
-                if (other := self._priced(apart, machine, {})).seconds < plan.seconds * 0.7:
+                apart = fuse(self.nodes, machine, merge="strictly")
+                if (other := self._plan(apart, machine, {})).score < plan.score * _APART_GAIN:
                     plan, fusion = other, apart
         if wanted := _badly_laid_out(plan, fusion):
             with suppress(DoesNotFitError):
-                other = self._priced(fuse(self.nodes, {*fusion.kept, *wanted}), machine, wanted)
+                other = self._plan(fuse(self.nodes, machine, {*fusion.kept, *wanted}), machine, wanted)
                 moved, other_moved = (p.bytes_read + p.bytes_written for p in (plan, other))
-                if other.seconds < plan.seconds * 0.9 or other_moved < moved * 0.8:
+                if other.score < plan.score * _COPY_GAIN or other_moved < moved * _COPY_BYTES_GAIN:
                     return other
         return plan
 
     def feasible(self, machine: Machine) -> tuple[Plan, Fusion]:
-        """A plan that fits, with less fused where it has to be."""
+        """A plan that fits. Where a stage does not, its results are first parted, and then its folds."""
         fusion, cuts = self.fusion, set[Node]()
         merge: Merge = "widely"
         while True:
             try:
-                return self._priced(fusion, machine, {}), fusion
+                return self._plan(fusion, machine, {}), fusion
             except DoesNotFitError as error:
                 if error.draft is None:
                     raise
@@ -88,108 +98,64 @@ class _Planner:
                     if not more:
                         raise
                     cuts |= more
-                fusion = fuse(self.nodes, cuts, merge=merge)
+                fusion = fuse(self.nodes, machine, cuts, merge=merge)
 
-    def _priced(self, fusion: Fusion, machine: Machine, wanted: dict[Node, Shape]) -> Plan:
-        count, budget = len(self.outputs), machine.memory
-        resident = machine.local * sum(
-            x.nbytes for x, out in zip(self.nodes, self.outputs, strict=True) if out == _IN_MEMORY
-        )
-        if resident > budget:
-            raise DoesNotFitError(None)
-        copies = 2 if self.resumable else 1
-        room = (budget - resident) // _IN_MEMORY_SHARE // copies
+    def _plan(self, fusion: Fusion, machine: Machine, wanted: dict[Node, Shape]) -> Plan:
+        """`wanted` has, for some spills, the tile in which a later stage would like to read them."""
+        builder = PlanBuilder(fusion, self.outputs, machine, self.resumable)
+        room = (machine.memory - builder.returned_bytes) // _IN_MEMORY_SHARE // builder.copies
         if self.resumable or not machine.local:
             room = min(room, _MOST_IN_MEMORY_TO_COPY)
-        last_use = {slot: number for number, needs in enumerate(fusion.needs) for slot in needs}
-        in_memory: dict[int, int] = {}
-        known: dict[Node, Node] = {}
-        values: dict[int, Value] = {}
-        stages, peak = [], resident
-        for number, draft in enumerate(fusion.drafts):
-            outputs = {r.slot: self.outputs[r.slot] if r.slot < count else None for r in draft.results}
-            for slot, output in outputs.items():
-                node = fusion.values[slot]
-                if sum(in_memory.values()) + node.nbytes <= room and (
-                    not output or _is_small(node, output, draft, room)
-                ):
-                    in_memory[slot] = node.nbytes
-            reserved = resident + sum(in_memory.values()) * copies
-            own = replace(machine, memory=(budget - reserved) // machine.sharers)
-            chunk_limit = min(
-                LARGEST_CHUNK, budget // machine.sharers // (_CHUNK_SHARE + 2 * len(outputs) - 2)
-            )
-            kinds = [_IN_MEMORY if slot in in_memory else output for slot, output in outputs.items()]
-            stage, destinations = self._stage(draft, known, kinds, own, chunk_limit)
-            for result, destination in zip(draft.results, destinations, strict=True):
-                slot, node = result.slot, fusion.values[result.slot]
-                if slot in in_memory:
-                    destination = _destination(
-                        outputs[slot] or _IN_MEMORY, node.shape, node.dtype.itemsize, chunk_limit
-                    )
-                elif outputs[slot] is None:
-                    tile = extents(result.labels, stage.tiling.tile)
-                    destination = Destination(
-                        spill_chunks(node.shape, node.dtype.itemsize, tile, wanted.get(node))
-                    )
-                values[slot] = Value(
-                    node.shape, node.dtype, destination, last_use.get(slot, number), slot in in_memory
-                )
-                if fusion.kept.get(node) == slot:
-                    known[node] = _earlier_result(slot, values[slot])
-            written = sum(values[slot].nbytes for slot in outputs if values[slot].destination.stored)
-            stages.append(replace(stage, bytes_written=written))
-            peak = max(peak, reserved + stage.tiling.memory * machine.sharers)
-            in_memory = {
-                slot: nbytes for slot, nbytes in in_memory.items() if values[slot].last_stage > number
-            }
-        return Plan(
-            tuple(stages),
-            tuple(values[slot] for slot in range(len(values))),
-            count,
-            peak,
-            machine,
-            self.resumable,
-        )
+        for draft in fusion.drafts:
+            _add_stage(builder, draft, room, wanted)
+        return builder.plan()
 
-    def _stage(
-        self,
-        draft: Draft,
-        known: dict[Node, Node],
-        outputs: list[Output | None],
-        machine: Machine,
-        chunk_limit: int,
-    ) -> tuple[Stage, tuple[Destination, ...]]:
-        """`outputs` has None for each spill."""
-        program, inputs = into_program(draft, known)
-        profiles = tuple(map(profile, inputs))
-        results = [(extents(r.labels, program.sizes), r.term.node.dtype.itemsize) for r in draft.results]
-        # Default chunks shrink only if they do not fit.
-        tried = None
-        for shift in range(0, LARGEST_CHUNK.bit_length() + 4, 4):
-            destinations = tuple(
-                _destination(out, *r, chunk_limit >> shift) for out, r in zip(outputs, results, strict=True)
-            )
-            if destinations != tried and (
-                found := _tiled(Problem(program, profiles, destinations, machine, self.resumable))
-            ):
+
+def _add_stage(builder: PlanBuilder, draft: Draft, room: int, wanted: dict[Node, Shape]) -> None:
+    """`room` is for the values that stay in memory from one stage to another."""
+    nodes = [builder.fusion.values[result.slot] for result in draft.results]
+    outputs = [builder.outputs[r.slot] if r.slot < len(builder.outputs) else None for r in draft.results]
+    in_memory = []
+    for result, node, output in zip(draft.results, nodes, outputs, strict=True):
+        fits = builder.bytes_in_memory + node.nbytes <= room
+        in_memory.append(fits and (not output or _is_small(node, output, draft, room)))
+        if in_memory[-1]:
+            builder.keep_in_memory(result.slot)
+
+    share = (_CHUNK_SHARE + 2 * len(outputs) - 2) * builder.machine.sharers
+    chunk_limit, tried = min(LARGEST_CHUNK, builder.machine.memory // share), None
+    # Default chunks shrink only if they do not fit.
+    for shift in range(0, LARGEST_CHUNK.bit_length() + 4, 4):
+        destinations = [
+            _destination(output, node, chunk_limit if collected else chunk_limit >> shift)
+            for output, node, collected in zip(outputs, nodes, in_memory, strict=True)
+        ]
+        if destinations != tried:
+            problem, inputs = builder.problem(draft, destinations)
+            if found := _tiled(problem):
                 break
-            tried = destinations
-        else:
-            raise DoesNotFitError(draft)
-        program, tiling = found
-        if unsplit := _folded_in_one_tile(program, tiling):
-            # Those folds need no state, and so no kernels of their own.
-            fewer, fewer_inputs = into_program(draft, known, unsplit)
-            other = choose_tiling(
-                Problem(fewer, tuple(map(profile, fewer_inputs)), destinations, machine, self.resumable)
+        tried = destinations
+    else:
+        raise DoesNotFitError(draft)
+
+    (problem, tiling), unsplit = found, set[int]()
+    if in_one_tile := _folded_in_one_tile(problem.program, tiling):
+        # Those folds need no state, and so no kernels of their own.
+        fewer, fewer_inputs = builder.problem(draft, destinations, in_one_tile)
+        other = choose_tiling(fewer)
+        if other and other.score <= tiling.score and sum(other.load_bytes) <= sum(tiling.load_bytes):
+            problem, inputs, tiling, unsplit = fewer, fewer_inputs, other, in_one_tile
+
+    for i, (result, node) in enumerate(zip(draft.results, nodes, strict=True)):
+        if outputs[i] is None and not in_memory[i]:
+            tile = extents(result.labels, tiling.tile)
+            destinations[i] = Destination(
+                spill_chunks(node.shape, node.dtype.itemsize, tile, wanted.get(node))
             )
-            if other and other.seconds <= tiling.seconds and sum(other.load_bytes) <= sum(tiling.load_bytes):
-                program, inputs, tiling = fewer, fewer_inputs, other
-        return Stage(program, tiling, inputs, tuple(result.slot for result in draft.results)), destinations
+    builder.add(draft, destinations, unsplit, problem, inputs, tiling)
 
 
-def _tiled(problem: Problem) -> tuple[Program, Tiling] | None:
+def _tiled(problem: Problem) -> tuple[Problem, Tiling] | None:
     """A symmetric stage's tasks are squares of whole chunks, so oblong chunks may do better without."""
     problems, mirror = [problem], problem.program.mirror or ()
     if any(
@@ -198,16 +164,19 @@ def _tiled(problem: Problem) -> tuple[Program, Tiling] | None:
         for write, destination in problem.writes
     ):
         problems.append(replace(problem, program=replace(problem.program, mirror=None)))
-    found = [(p.program, tiling) for p in problems if (tiling := choose_tiling(p))]
-    return min(found, key=lambda pair: pair[1].seconds, default=None)
+    found = [(p, tiling) for p in problems if (tiling := choose_tiling(p))]
+    return min(found, key=lambda pair: pair[1].score, default=None)
 
 
 def _folded_in_one_tile(program: Program, tiling: Tiling) -> set[int]:
-    whole = {label for label, size in enumerate(program.sizes) if tiling.tile[label] == size}
-    if program.mirror and program.mirror[0] not in whole:
+    in_one_tile = {label for label, size in enumerate(program.sizes) if tiling.tile[label] == size}
+    if program.mirror and program.mirror[0] not in in_one_tile:
         return set()
     return {
-        label for phase in program.phases if program.folded(phase) <= whole for label in program.folded(phase)
+        label
+        for phase in program.phases
+        if program.folded(phase) <= in_one_tile
+        for label in program.folded(phase)
     }
 
 
@@ -217,24 +186,13 @@ def _is_small(node: Node, output: Output, draft: Draft, room: int) -> bool:
     return output.kind == "chunks" and chunk_bytes <= room and node.size * _SMALL_OUTPUT <= largest_load
 
 
-def _destination(output: Output | None, shape: Shape, itemsize: int, chunk_limit: int) -> Destination:
-    if output is None:
-        return Destination()
-    if output.kind == "chunks":
-        chunk = default_chunks(shape, itemsize, chunk_limit) if output.chunk is None else tuple(output.chunk)
-        return Destination(chunk, compressed=output.compressed)
-    return Destination(stored=output.kind == "flat", flat=output.kind == "flat")
-
-
-def _earlier_result(slot: int, value: Value) -> Node:
-    destination = value.destination
-    if value.in_memory:
-        layout = Layout(value.shape, stored=False)
-    else:
-        chunk = destination.chunk or value.shape
-        workspace = 3 * math.prod(chunk) * value.dtype.itemsize * destination.compressed
-        layout = Layout(chunk, destination.compressed, workspace, stored=destination.stored)
-    return graph.source(EarlierResult(slot, value.shape, value.dtype, layout))
+def _destination(output: Output | None, node: Node, chunk_limit: int) -> Destination:
+    if output is None or output.kind in ("memory", "device"):
+        return IN_MEMORY
+    if output.kind == "flat":
+        return Destination(flat=True)
+    default = default_chunks(node.shape, node.dtype.itemsize, chunk_limit)
+    return Destination(default if output.chunk is None else tuple(output.chunk), compressed=output.compressed)
 
 
 def _badly_laid_out(plan: Plan, fusion: Fusion) -> dict[Node, Shape]:
@@ -251,9 +209,9 @@ def _badly_laid_out(plan: Plan, fusion: Fusion) -> dict[Node, Shape]:
             loads, tiling.load_seconds, tiling.load_bytes, tiling.load_passes, strict=True
         ):
             node = stage.inputs[load.input]
-            slow = seconds > max(
-                3 * (passes + 3) * node.nbytes * READ_SECONDS_PER_BYTE, tiling.seconds / 4, 0.2
-            )
+            # A copy costs a read and a write, which is three reads' time, and then the same passes.
+            with_copy = plan.machine.rates.seconds(Work(read_bytes=(passes + 3) * node.nbytes))
+            slow = seconds > max(3 * with_copy, tiling.seconds / 4, 0.2)
             if node in copyable and (slow or nbytes > (passes + 2) * node.nbytes):
                 if isinstance(node, Gather) and node.size * 4 > node.operands[0].size:
                     # Scattered reads stay scattered, but they are cheap once the source is not compressed.

@@ -1,6 +1,11 @@
 """Search for the tiles, panels and loop order that finish a stage soonest within the budget.
 
 Works from shapes, dtypes and chunk grids alone; it never touches array data.
+
+For `(a @ b).max(1)` it starts from one tile of 16384 x 16384 x 16384 and halves sides until a tile fits,
+then climbs to neighbouring shapes for as long as the score falls. Small tiles waste time on launches, and
+large ones leave the caches. For each tile it tries a few nests of loops: the smallest panel, the largest
+panel of totals that fits, and the largest panel of one operand. `nest_costs.py` has the winner.
 """
 
 from __future__ import annotations
@@ -13,7 +18,6 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ooc.blocks.boxes import Shape, ceil_div
-from ooc.scheduler import machine
 from ooc.scheduler.planning.nest_costs import FEWEST_POINTS, Nest
 from ooc.scheduler.planning.tile_costs import Problem, TileCosts, tile_costs
 from ooc.scheduler.tiling import Tiling
@@ -21,10 +25,13 @@ from ooc.scheduler.tiling import Tiling
 # The search stops at a number of tiles in proportion to the job, not at a time, so that plans repeat.
 _TILES_TRIED_PER_SECOND = 400
 _FEWEST_TILES_TRIED, _MOST_TILES_TRIED = 24, 400
+# A stage this small runs as one tile, since a search would take longer than the work (benchmark: small).
 _ONE_TILE_BYTES = 2**20
-# Reading ahead also carries a job through its compilation, which takes a few tenths of a second.
+# Reading ahead also carries a job through its compilation, which takes a few tenths of a second
+# (benchmark: vector, column-sums).
 _DEPTHS = (8, 4, 3)
 _MOST_BYTES_AHEAD = 128 * 2**20
+# Halving stops after this many tiles in a row that are no better.
 _PATIENCE = 3
 
 
@@ -39,34 +46,56 @@ def choose_tiling(problem: Problem) -> Tiling | None:
         order = _Search(problem, 1).base_order
         if single := Nest(problem, costs, order, costs.counts, 1).priced(len(order)):
             return single
-    remote = any(source.remote for source in problem.inputs)
     decoding = max((source.workspace for source in problem.inputs), default=0)
     found: list[Tiling] = []
-    for depth in (machine.REMOTE_REQUESTS, 2, 1) if remote else (2, 1):
+    for depth in _first_depths(problem):
+        # Each thread that reads ahead decodes a chunk, so with large chunks fewer may leave better tiles.
         if not found or decoding * 8 > problem.machine.memory:
             found += filter(None, [_Search(problem, depth).best(costs.tile)])
-    if not found:
-        return None
-    # A deeper queue is worth a little.
-    return _deepened(problem, min(found, key=lambda tiling: tiling.seconds * (1 + 0.2 / tiling.depth)))
+    return _deepened(problem, min(found, key=_score_with_depth)) if found else None
 
 
-def _seconds(tiling: Tiling) -> float:
-    return tiling.seconds
+def tiling_with(
+    problem: Problem, tile: Shape, panel: Shape, order: tuple[int, ...], parts: int
+) -> Tiling | None:
+    """The best tiling with these loops, or None if they do not fit."""
+    costs = tile_costs(problem, tile)
+    nests = [Nest(problem, costs, order, panel, depth, parts) for depth in _first_depths(problem)]
+    found = [tiling for nest in nests for level in _levels(order) if (tiling := nest.priced(level))]
+    return _deepened(problem, min(found, key=_score_with_depth), parts) if found else None
+
+
+def _first_depths(problem: Problem) -> tuple[int, ...]:
+    remote = any(source.remote for source in problem.inputs)
+    return (problem.machine.rates.remote_requests, 2, 1) if remote else (2, 1)
+
+
+def _levels(order: tuple[int, ...]) -> tuple[int, ...]:
+    """Tiles are kept for a whole panel, or for all that follows the outermost loop."""
+    return len(order), min(1, len(order))
+
+
+def _score_with_depth(tiling: Tiling) -> float:
+    """The estimates know nothing of overlap, so a deeper queue of reads gets a small bonus here."""
+    return tiling.score * (1 + 0.2 / tiling.depth)
+
+
+def _score(tiling: Tiling) -> float:
+    return tiling.score
 
 
 def _loops(problem: Problem, label: int) -> bool:
     return label in problem.program.phases[0].labels
 
 
-def _deepened(problem: Problem, tiling: Tiling) -> Tiling:
+def _deepened(problem: Problem, tiling: Tiling, parts: int | None = None) -> Tiling:
     """Spend memory that is left over on reading further ahead."""
     costs = tile_costs(problem, tiling.tile)
     step_bytes = sum(load.nbytes for load in costs.loads if load.labels)
     depths = [n for n in _DEPTHS if n > tiling.depth and (n <= 4 or n * step_bytes <= _MOST_BYTES_AHEAD)]
-    for depth, level in itertools.product(depths, (len(tiling.order), 1)):
-        deeper = Nest(problem, costs, tiling.order, tiling.panel, depth).priced(min(level, len(tiling.order)))
-        if deeper and deeper.seconds <= tiling.seconds * (1 + 1e-9):
+    for depth, level in itertools.product(depths, _levels(tiling.order)):
+        deeper = Nest(problem, costs, tiling.order, tiling.panel, depth, parts).priced(level)
+        if deeper and deeper.score <= tiling.score * (1 + 1e-9):
             return deeper
     return tiling
 
@@ -104,21 +133,21 @@ class _Search:
         self.tried: dict[Shape, Tiling | None] = {}
         self._grids, self._lengths = functools.cache(self._find_grids), functools.cache(self._find_lengths)
 
-    def best(self, whole: Shape) -> Tiling | None:
+    def best(self, largest_tile: Shape) -> Tiling | None:
         """Start from a few plain shapes, then move to better neighbours."""
         preferences: list[Callable[[Shape, int], tuple[float, ...]]] = [
             lambda tile, label: (tile[label],),
             lambda tile, label: (tile[label] / self._grids(label)[0][0], tile[label]),
             lambda tile, label: (-self.stored_order.index(label),),
         ]
-        shrunk = [self._shrunk(whole, preference, False) for preference in preferences]
-        shrunk.append(self._shrunk(whole, preferences[0], True))
-        starts = sorted(filter(None, shrunk), key=_seconds)
+        shrunk = [self._shrunk(largest_tile, preference, False) for preference in preferences]
+        shrunk.append(self._shrunk(largest_tile, preferences[0], True))
+        starts = sorted(filter(None, shrunk), key=_score)
         if not starts:
             return None
         allowed = starts[0].seconds * _TILES_TRIED_PER_SECOND
         allowed = min(max(allowed, _FEWEST_TILES_TRIED), _MOST_TILES_TRIED)
-        return min((self._climbed(start, allowed) for start in starts), key=_seconds)
+        return min((self._climbed(start, allowed) for start in starts), key=_score)
 
     def _climbed(self, best: Tiling, allowed: float) -> Tiling:
         start = None
@@ -127,7 +156,7 @@ class _Search:
             for tile in self._neighbours(start.tile):
                 if len(self.tried) >= allowed:
                     return best
-                if (tiling := self._priced(tile)) and tiling.seconds < best.seconds * 0.999:
+                if (tiling := self._priced(tile)) and tiling.score < best.score * 0.999:
                     best = tiling
         return best
 
@@ -135,16 +164,16 @@ class _Search:
         self, tile: Shape, preference: Callable[[Shape, int], tuple[float, ...]], for_writing: bool
     ) -> Tiling | None:
         """Halve the preferred label until the tile fits, and on while that helps."""
-        hardware, best, worse = self.problem.machine, None, 0
-        limit = min(hardware.memory, hardware.device_memory or hardware.memory) // 2
-        limit = min(limit, machine.LARGEST_CPU_TILE * (2 if hardware.platform == "cpu" else 32))
+        machine, best, worse = self.problem.machine, None, 0
+        limit = min(machine.memory, machine.device_memory or machine.memory) // 2
+        limit = min(limit, 2 * machine.rates.cached_bytes)
         while worse < _PATIENCE:
             smaller = {
                 label: n for label in self.base_order if (n := self._half(label, tile[label], for_writing))
             }
             largest = max(math.prod(load.tile_shape(tile)) for load in self.loads)
             if (not smaller or largest <= limit) and (tiling := self._priced(tile)):
-                best, worse = (tiling, 0) if not best or tiling.seconds < best.seconds else (best, worse + 1)
+                best, worse = (tiling, 0) if not best or tiling.score < best.score else (best, worse + 1)
             if not smaller:
                 break
             label = max(smaller, key=functools.partial(preference, tile))
@@ -234,7 +263,7 @@ class _Search:
             costs = tile_costs(self.problem, tile)
             found = filter(None, () if costs.crawls else self._nests(costs))
             self.tried[tile] = min(
-                found, key=lambda tiling: (round(tiling.seconds, 9), tiling.memory), default=None
+                found, key=lambda tiling: (round(tiling.score, 9), tiling.memory), default=None
             )
         return self.tried[tile]
 

@@ -11,18 +11,19 @@ from typing import NamedTuple
 import jax
 
 from ooc.blocks.boxes import Shape, ceil_div
-from ooc.kernel import Elementwise, Fold, Scan
-from ooc.scheduler import machine
+from ooc.kernel import Elementwise, Fold, Scan, numpy_semantics
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination
 from ooc.scheduler.program import Binding, Call, Phase, Program, Write, extents
 from ooc.scheduler.reading.costs import Cost, Profile, read_cost
+from ooc.work import Work
 
-_ELEMENTWISE_SECONDS = 1.5e-10
+# What a step of a fused elementwise chain takes for each element (benchmark: elementwise).
+_ELEMENTWISE_OPERATIONS = 1.5
 # XLA fuses elementwise work, but may keep a few of the values that it needs twice.
 _MOST_SHARED_VALUES = 4
-_MOST_TINY_STEPS = 30_000
-_TINY_STEP_SECONDS = 4e-6
+# More steps than this, with less work than that in each, would spend many seconds on nothing but launches.
+_MOST_TINY_STEPS, _TINY_STEP_SECONDS = 30_000, 4e-6
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class TileCosts:
 
 
 def tile_costs(problem: Problem, tile: Shape) -> TileCosts:
-    program, hardware = problem.program, problem.machine
+    program, machine, rates = problem.program, problem.machine, problem.machine.rates
     counts = tuple(
         max(ceil_div(size, max(length, 1)), 1) for size, length in zip(program.sizes, tile, strict=True)
     )
@@ -88,25 +89,24 @@ def tile_costs(problem: Problem, tile: Shape) -> TileCosts:
             nbytes, lacks = math.prod(shape) * source.itemsize, phase.labels - labels
             tiles = math.prod(counts[label] for label in labels)
             loads.append(
-                LoadCost(labels, lacks, tiles, nbytes, read_cost(source, shape), place[:2], place in seen)
+                LoadCost(
+                    labels, lacks, tiles, nbytes, read_cost(source, shape, rates), place[:2], place in seen
+                )
             )
             seen.add(place)
             largest = max(largest, nbytes)
         if phase.is_carry:
             continue
-        step_seconds, temporaries, largest_here = _kernel(program, phase, tile, hardware)
+        step_seconds, temporaries, largest_here = _kernel(program, phase, tile, machine)
         steps: float = math.prod(counts[label] for label in phase.labels)
         if program.mirror and number == 0:
             steps *= (1 + 1 / counts[program.mirror[0]]) / 2
         if number == 0:
-            reading = sum(load.nbytes for load in loads) * machine.READ_SECONDS_PER_BYTE
+            reading = rates.seconds(Work(read_bytes=sum(load.nbytes for load in loads)))
             crawls = steps > _MOST_TINY_STEPS and step_seconds + reading / 4 < _TINY_STEP_SECONDS
         largest = max(largest, largest_here)
-        if hardware.platform == "cpu":
-            step_seconds += max(largest - machine.LARGEST_CPU_TILE, 0) * machine.FAULT_SECONDS_PER_BYTE
-        else:
-            step_seconds /= machine.ACCELERATOR_SPEEDUP
-        seconds += steps * (step_seconds + machine.STEP_SECONDS)
+        overhead = Work(launches=1, fresh_bytes=max(largest - rates.cached_bytes, 0))
+        seconds += steps * (step_seconds + rates.seconds(overhead))
         kernel_bytes = max(kernel_bytes, temporaries + sum(state_bytes[child] for child in phase.children))
 
     least_panel = [1] * len(tile)
@@ -115,7 +115,7 @@ def tile_costs(problem: Problem, tile: Shape) -> TileCosts:
         shape, full = extents(write.labels, tile), extents(write.labels, program.sizes)
         itemsize = write.dtype.itemsize
         written_bytes += math.prod(shape) * itemsize
-        seconds += _write_seconds(destination, shape, full, itemsize)
+        seconds += rates.seconds(_write_work(destination, shape, full, itemsize))
         staged = math.prod(destination.chunk or shape) * itemsize if destination.stored else 0
         staging_bytes = max(staging_bytes, staged * (3 if destination.compressed else 1))
         for label, chunk in zip(write.labels, destination.chunk or (), strict=False):
@@ -125,43 +125,43 @@ def tile_costs(problem: Problem, tile: Shape) -> TileCosts:
         i, j = program.mirror
         least_panel[i] = least_panel[j] = math.lcm(least_panel[i], least_panel[j])
     least = tuple(map(min, least_panel, counts))
-    # Nothing overlaps the first read and the last write.
-    seconds += sum(load.nbytes for load in loads) * machine.READ_SECONDS_PER_BYTE / 2
+    # No kernel runs during the first read and the last write, so half of their time counts once more.
+    last_write = written_bytes * any(destination.stored for destination in problem.destinations)
     seconds += (
-        written_bytes * machine.WRITE_SECONDS_PER_BYTE / 2 * any(t.stored for t in problem.destinations)
+        rates.seconds(Work(read_bytes=sum(load.nbytes for load in loads), written_bytes=last_write)) / 2
     )
     return TileCosts(
-        tile,
-        counts,
-        least,
-        loads,
-        state_bytes,
-        seconds,
-        largest,
-        kernel_bytes,
-        written_bytes,
-        staging_bytes,
-        crawls,
+        tile=tile,
+        counts=counts,
+        least_panel=least,
+        loads=loads,
+        state_bytes=state_bytes,
+        seconds=seconds,
+        largest_value=largest,
+        kernel_bytes=kernel_bytes,
+        written_bytes=written_bytes,
+        staging_bytes=staging_bytes,
+        crawls=crawls,
     )
 
 
-def _write_seconds(destination: Destination, tile: Shape, shape: Shape, itemsize: int) -> float:
+def _write_work(destination: Destination, tile: Shape, shape: Shape, itemsize: int) -> Work:
     nbytes = math.prod(shape) * itemsize
     if not destination.stored or not nbytes:
-        return nbytes * machine.COPY_SECONDS_PER_BYTE
-    seconds = nbytes * machine.WRITE_SECONDS_PER_BYTE
+        return Work(copied_bytes=nbytes)
     tiles = math.prod(map(ceil_div, shape, tile))
     if destination.flat:
-        cut = max((axis for axis in range(len(shape)) if tile[axis] < shape[axis]), default=0)
-        return seconds + tiles * math.prod(tile[:cut]) * machine.RUN_SECONDS * 2
+        # Each unbroken stretch of a tile is one write, which takes about as long as two reads.
+        split = max((axis for axis in range(len(shape)) if tile[axis] < shape[axis]), default=0)
+        return Work(written_bytes=nbytes, requests=2 * tiles * math.prod(tile[:split]))
     if destination.chunk is None:
-        return seconds + tiles * machine.CHUNK_WRITE_SECONDS
-    # A tile that is not one chunk is copied into chunks, piece by piece.
+        return Work(written_bytes=nbytes, chunk_writes=tiles)
+    work = Work(written_bytes=nbytes, chunk_writes=math.prod(map(ceil_div, shape, destination.chunk)))
+    if tile == destination.chunk:
+        return work
+    # A tile that is not one chunk is cut into pieces, which are copied into chunks.
     pieces = math.prod(map(ceil_div, shape, map(min, tile, destination.chunk)))
-    copying = 0 if tile == destination.chunk else nbytes * machine.COPY_SECONDS_PER_BYTE + pieces * 2e-5
-    return (
-        seconds + copying + math.prod(map(ceil_div, shape, destination.chunk)) * machine.CHUNK_WRITE_SECONDS
-    )
+    return work._replace(copied_bytes=nbytes, copied_pieces=2 * pieces)
 
 
 def _state_bytes(call: Call, phase: Phase, tile: Shape) -> int:
@@ -179,32 +179,28 @@ def _state_bytes(call: Call, phase: Phase, tile: Shape) -> int:
 def _probed_state_bytes(call: Call, sizes: Shape) -> int:
     kernel = call.kernel
     assert isinstance(kernel, Fold | Scan)
-    with jax.enable_x64(True):
+    with numpy_semantics():
         state = jax.eval_shape(lambda: kernel.init(call.tile(sizes, "cpu", "highest")))
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
 
 
-def _share_worked(fold: Call, program: Program, tile: Shape, hardware: Machine) -> float:
-    """How much of its tiles a fold works on, on average. A cluster's workers may have other kernels."""
-    if not (hardware.local and fold.skips_padding(tile, hardware.platform, hardware.precision)):
-        return 1
+def _unpadded_share(fold: Call, program: Program, tile: Shape) -> float:
+    """How much of a fold's tiles is not padding, on average."""
     sides = ((program.sizes[x], tile[x]) for x in set(fold.binding) if x is not None)
     return math.prod(size / (ceil_div(size, length) * length) for size, length in sides if size)
 
 
-def _kernel(program: Program, phase: Phase, tile: Shape, hardware: Machine) -> tuple[float, int, int]:
+def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tuple[float, int, int]:
     """The time of one step, its temporaries, and its largest value."""
 
     def elements(labels: Binding) -> int:
         return math.prod(tile[label] for label in set(labels) if label is not None)
 
-    folds = [
-        call for child in phase.children if not (p := program.phases[child]).is_carry for call in p.stateful
-    ]
+    folds, rates = program.folds_fed_by(phase), machine.rates
     spans: list[Binding] = [load.labels for load in phase.loads]
     spans += [call.binding[: call.ndim] for call in phase.stateful]
     uses = Counter(ref[0] for call in (*phase.calls, *folds) for ref in call.args)
-    seconds, scratch, shared = 0.0, 0, [0]
+    seconds, operations, scratch, shared = 0.0, 0.0, 0, [0]
     # One copy of each unpacked load, each finished fold, and each operand of a kernel that XLA does not fuse.
     copies = {
         (i, 0): elements(load.labels) * load.dtype.itemsize
@@ -217,31 +213,30 @@ def _kernel(program: Program, phase: Phase, tile: Shape, hardware: Machine) -> t
         itemsize = sum(dtype.itemsize for dtype in call.dtypes)
         if isinstance(call.kernel, Elementwise):
             spans.append(tuple({label for ref in call.args for label in spans[ref[0]]}))
-            seconds += elements(spans[-1]) * _ELEMENTWISE_SECONDS
+            operations += elements(spans[-1]) * _ELEMENTWISE_OPERATIONS
             if uses[len(spans) - 1] > 1:
                 shared.append(elements(spans[-1]) * itemsize)
             continue
-        own = call.tile(tile, hardware.platform, hardware.precision)
+        own = call.tile(tile, machine.platform, machine.precision)
         spans.append(call.binding[: call.ndim])
-        seconds += call.kernel.seconds(own) * (
-            _share_worked(call, program, tile, hardware) if call in folds else 1
-        )
-        scratch += call.kernel.scratch(own)
+        kernel = program.routed_kernel(phase, call, own, machine)
+        skips = number >= len(phase.calls) and isinstance(kernel, Fold) and kernel.skips_padding
+        seconds += rates.seconds(kernel.work(own)) * (_unpadded_share(call, program, tile) if skips else 1)
+        scratch += kernel.scratch(own)
         for i, ref in enumerate(call.args):
             count = math.prod(own.operand_shape(i))
             as_read = ref[0] < len(phase.loads) and elements(spans[ref[0]]) == count
-            if not (as_read and hardware.local) or call.kernel.copies_operands(own):
+            if not as_read or kernel.copies_operands(own):
                 copies[ref] = count * call.operand_dtypes[i].itemsize
         if number < len(phase.calls):
             copies[len(spans) - 1, -1] = (
                 math.prod(own.shape) * itemsize * (2 if isinstance(call.kernel, Fold) else 1)
             )
     written = [elements(write.labels) * write.dtype.itemsize for write in phase.writes]
-    seconds += sum(written) * machine.COPY_SECONDS_PER_BYTE
     # The copies that XLA is sure to make, which it allocates as one block.
     block = sum(nbytes for ref, nbytes in copies.items() if ref[0] >= len(phase.loads) + len(phase.stateful))
     block += sum(elements(call.binding[: call.ndim]) * call.dtypes[0].itemsize for call in folds)
-    if hardware.platform == "cpu" and block > machine.LARGEST_REUSED_BLOCK:
-        seconds += block * machine.FAULT_SECONDS_PER_BYTE
+    fresh = block if block > rates.reused_bytes else 0
+    seconds += rates.seconds(Work(operations=operations, device_bytes=1.5 * sum(written), fresh_bytes=fresh))
     temporaries = scratch + sum(copies.values()) + sum(sorted(shared)[-_MOST_SHARED_VALUES:])
     return seconds, temporaries, max([0, *copies.values(), *written, *shared])

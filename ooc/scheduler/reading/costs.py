@@ -14,13 +14,12 @@ from ooc.blocks.boxes import Shape, ceil_div
 from ooc.blocks.memory import MemoryReader
 from ooc.blocks.reader import Layout
 from ooc.graph import Concat, Gather, Node, Reshape, Slice, Source, View
-from ooc.scheduler import machine
+from ooc.scheduler.rates import Rates
 from ooc.scheduler.reading.fetch import GAP_BYTES, SHORT_RUN, grid
+from ooc.work import Work
 
 # Positions are int64, and sorting and splitting them takes several copies.
 _BYTES_PER_POSITION = 56
-_SECONDS_PER_POSITION = 2e-8
-_DECODE_SECONDS_PER_BYTE = 5e-10
 
 
 @dataclass(frozen=True)
@@ -97,17 +96,16 @@ def _known_spacing(positions: Node) -> float | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def read_cost(x: Profile, tile: Shape) -> Cost:
+def read_cost(x: Profile, tile: Shape, rates: Rates) -> Cost:
     if 0 in x.shape:
         return Cost(0, 0, 0)
-    return _cost(x, [_Span(size, length) for size, length in zip(x.shape, tile, strict=True)])
+    return _cost(rates, x, [_Span(size, length) for size, length in zip(x.shape, tile, strict=True)])
 
 
-def _cost(x: Profile, spans: list[_Span]) -> Cost:
+def _cost(rates: Rates, x: Profile, spans: list[_Span]) -> Cost:
     tile_bytes = math.prod(span.tile for span in spans) * x.itemsize
-    copying = math.prod(span.total for span in spans) * x.itemsize * machine.COPY_SECONDS_PER_BYTE
     if x.kind is Source:
-        return _source_cost(x.details[0], x.shape, x.itemsize, spans)
+        return _source_cost(rates, x.details[0], x.shape, x.itemsize, spans)
     inner = x.operands[0]
     if x.kind is Slice:
         moved = [
@@ -119,21 +117,25 @@ def _cost(x: Profile, spans: list[_Span]) -> Cost:
             )
             for s, r in zip(spans, x.details[0], strict=True)
         ]
-        return _cost(inner, moved)
+        return _cost(rates, inner, moved)
     if x.kind is View:
         axes = x.details[0]
         seconds, stored, workspace = _cost(
-            inner, [_Span(1, 1) if axis is None else spans[axis] for axis in axes]
+            rates, inner, [_Span(1, 1) if axis is None else spans[axis] for axis in axes]
         )
         repeats = math.prod(ceil_div(s.total, s.tile) for axis, s in enumerate(spans) if axis not in axes)
-        return Cost(seconds * repeats + 4 * copying, stored * repeats, workspace + tile_bytes)
+        # A transposing copy is about four times as slow as a plain one.
+        copying = rates.seconds(Work(copied_bytes=4 * math.prod(s.total for s in spans) * x.itemsize))
+        return Cost(seconds * repeats + copying, stored * repeats, workspace + tile_bytes)
     axis = x.details[0]
     span = spans[axis]
     if x.kind is Gather:
         spacing, length = x.details[1], inner.shape[axis]
         step = spacing * span.step if spacing else max(length / span.tile, 1.01)
-        values = _cost(inner, [*spans[:axis], _Span(span.total, span.tile, step, None), *spans[axis + 1 :]])
-        positions = _cost(x.operands[1], [span])
+        values = _cost(
+            rates, inner, [*spans[:axis], _Span(span.total, span.tile, step, None), *spans[axis + 1 :]]
+        )
+        positions = _cost(rates, x.operands[1], [span])
         repeats = math.prod(ceil_div(s.total, s.tile) for s in spans) // ceil_div(span.total, span.tile)
         return Cost(
             values.seconds + repeats * positions.seconds,
@@ -146,16 +148,18 @@ def _cost(x: Profile, spans: list[_Span]) -> Cost:
             total = min(span.total, max(int(part.shape[axis] / span.step), 1))
             start = 0 if span.start == 0 and (total % span.tile == 0 or span.tile % total == 0) else None
             own = _Span(total, min(span.tile, total), span.step, start)
-            costs.append((share * span.total / total, _cost(part, [*spans[:axis], own, *spans[axis + 1 :]])))
+            costs.append(
+                (share * span.total / total, _cost(rates, part, [*spans[:axis], own, *spans[axis + 1 :]]))
+            )
         seconds = sum(scale * cost.seconds for scale, cost in costs)
         stored = sum(scale * cost.stored_bytes for scale, cost in costs)
         workspace = max(cost.workspace for _, cost in costs) + tile_bytes
         return Cost(seconds, stored, workspace + (span.step != 1) * _BYTES_PER_POSITION * span.tile)
     assert x.kind is Reshape
-    return _reshape_cost(x, spans, tile_bytes)
+    return _reshape_cost(rates, x, spans, tile_bytes)
 
 
-def _reshape_cost(x: Profile, spans: list[_Span], tile_bytes: int) -> Cost:
+def _reshape_cost(rates: Rates, x: Profile, spans: list[_Span], tile_bytes: int) -> Cost:
     (axis, consumed, produced), inner = x.details, x.operands[0]
     made, new = spans[axis : axis + produced], x.shape[axis : axis + produced]
     old = inner.shape[axis : axis + consumed]
@@ -178,17 +182,11 @@ def _reshape_cost(x: Profile, spans: list[_Span], tile_bytes: int) -> Cost:
             source.insert(0, _Span(size, max(min(left, size), 1), 1, 0 if aligned else None))
             left //= size
         share = total / math.prod(old)
-    seconds, stored, workspace = _cost(inner, [*spans[:axis], *source, *spans[axis + produced :]])
+    seconds, stored, workspace = _cost(rates, inner, [*spans[:axis], *source, *spans[axis + produced :]])
     if by_positions:
         workspace += 2 * tile_bytes + (_BYTES_PER_POSITION + 24 * consumed) * tile
-        seconds += (
-            math.prod(s.total for s in spans)
-            / (tile_bytes / x.itemsize)
-            * tile
-            * 5
-            * _SECONDS_PER_POSITION
-            / share
-        )
+        tiles = math.prod(s.total for s in spans) / (tile_bytes / x.itemsize)
+        seconds += rates.seconds(Work(located_elements=tiles * tile)) / share
     return Cost(seconds * share, stored * share, workspace + tile_bytes)
 
 
@@ -205,12 +203,12 @@ def _overlaps(span: _Span, chunk: int, size: int) -> tuple[float, float]:
     return met, met * size / chunks
 
 
-def _source_cost(layout: Layout, shape: Shape, itemsize: int, spans: list[_Span]) -> Cost:
+def _source_cost(rates: Rates, layout: Layout, shape: Shape, itemsize: int, spans: list[_Span]) -> Cost:
     selected = math.prod(span.total for span in spans) * itemsize
     tile_bytes = math.prod(span.tile for span in spans) * itemsize
     listed = [span for span in spans if span.step != 1]
     workspace = (2 * tile_bytes + _BYTES_PER_POSITION * sum(span.tile for span in spans)) if listed else 0
-    picking = selected / itemsize * 1e-9 if listed else 0
+    picking = rates.seconds(Work(picked_elements=selected / itemsize)) if listed else 0
     overlaps = [_overlaps(*axis) for axis in zip(spans, layout.chunk, shape, strict=True)]
     pieces = math.prod(count for count, _ in overlaps)
 
@@ -226,19 +224,20 @@ def _source_cost(layout: Layout, shape: Shape, itemsize: int, spans: list[_Span]
         stride *= chunk
 
     if not layout.stored and not layout.indivisible:
-        seconds = selected * machine.COPY_SECONDS_PER_BYTE + pieces * (runs * 3e-8 + 1e-5)
+        seconds = rates.seconds(Work(copied_bytes=selected, copied_pieces=pieces, copied_rows=pieces * runs))
         return Cost(seconds + picking, 0, workspace + layout.workspace)
-    request = machine.CHUNK_READ_SECONDS + layout.latency / machine.REMOTE_REQUESTS
+    chunk_bytes = math.prod(elements for _, elements in overlaps) * itemsize
+    seconds = rates.seconds(Work(chunk_reads=pieces)) + pieces * layout.latency / rates.remote_requests
     if layout.indivisible:
-        covered = math.prod(elements for _, elements in overlaps) * itemsize
-        seconds = pieces * request + covered * (machine.READ_SECONDS_PER_BYTE + _DECODE_SECONDS_PER_BYTE)
+        covered = chunk_bytes
+        seconds += rates.seconds(Work(read_bytes=covered, decoded_bytes=covered))
         workspace += math.prod(layout.chunk) * itemsize if listed else 0
     else:
-        chunk_bytes = math.prod(elements for _, elements in overlaps) * itemsize
-        by_runs = (
-            pieces * runs * (machine.RUN_SECONDS + layout.latency) + covered * machine.READ_SECONDS_PER_BYTE
+        # Where the runs are short, a reader takes the gaps between them too, and copies the runs out.
+        by_runs = rates.seconds(Work(requests=pieces * runs, read_bytes=covered))
+        seconds += min(
+            by_runs + pieces * runs * layout.latency, rates.seconds(Work(read_bytes=1.1 * chunk_bytes))
         )
-        seconds = pieces * request + min(by_runs, chunk_bytes * machine.READ_SECONDS_PER_BYTE * 1.1)
     # Readers may stage a strided piece in a buffer of the tile's size.
     staged = 0 if runs <= 1 and pieces == math.prod(ceil_div(s.total, s.tile) for s in spans) else tile_bytes
     return Cost(seconds + picking, covered if layout.stored else 0, workspace + layout.workspace + staged)

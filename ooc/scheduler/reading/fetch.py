@@ -17,7 +17,7 @@ from ooc.graph import Concat, Gather, Node, Reshape, Slice, Source, View
 # The positions wanted along one axis. Axes are selected independently of each other.
 Index = range | np.ndarray
 
-# Reading through a gap this long takes about as long as one more request.
+# Reading through a gap this long takes about as long as one more request (benchmark: npy).
 GAP_BYTES = 32768
 # Shorter runs of a reshape are located by their positions, all at once.
 SHORT_RUN = 2048

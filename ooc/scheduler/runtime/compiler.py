@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import collections
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,36 +14,13 @@ import numpy as np
 from jax import lax
 
 from ooc.blocks.boxes import Shape
-from ooc.kernel import Elementwise, Fold, Map, Scan, State, Tile
+from ooc.kernel import Elementwise, Fold, Map, Scan, State, Tile, numpy_semantics
 from ooc.scheduler.program import Binding, Call, Load, Phase, Program, extents
+from ooc.scheduler.runtime import platforms
 
 # Compiled code stays resident, up to 1.5 MiB a kernel. The cache grows past its usual size only to
 # hold every kernel of a recent job, so that repeating a job compiles nothing.
 _USUAL_KERNELS, _MOST_KERNELS, _RECENT_JOBS = 32, 256, 8
-_GPU_OPTIONS = {
-    # Otherwise a cast to a narrower type and back does not round.
-    "xla_allow_excess_precision": False,
-    # Otherwise scatters add in any order, and each process picks a product's algorithm by timing it.
-    "xla_gpu_deterministic_ops": True,
-    # With these on, two int8 products of 61 terms that shared an operand came out wrong on an H200.
-    "xla_gpu_enable_triton_gemm": False,
-    "xla_gpu_dot_merger_threshold_mb": 0,
-}
-
-
-@contextmanager
-def numpy_semantics() -> Iterator[None]:
-    """JAX's settings as kernels need them, in this thread alone."""
-    with (
-        jax.enable_x64(True),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.disable_jit(False),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-    ):
-        yield
 
 
 class KernelCache:
@@ -112,7 +88,7 @@ def compiled_phase(program: Program, number: int, variant: Variant, arguments: S
         # For the products in users' own kernels.
         with jax.default_matmul_precision("default" if variant.precision == "fast" else "highest"):
             lowered = jax.jit(run, donate_argnums=donated, keep_unused=True).lower(*arguments)
-        return lowered.compile(_GPU_OPTIONS if variant.device.platform == "gpu" else None)
+        return lowered.compile(platforms.compiler_options(variant.device.platform))
 
     stateful = tuple(child.stateful for child in children)
     return KERNELS.get((phase, stateful, swap, variant, len(spares)), compile_phase)

@@ -1,4 +1,4 @@
-"""Read the tiles of coming steps into reused buffers, and hold those that later steps need again."""
+"""Read the tiles of coming steps into reused buffers, and keep those that later steps need again."""
 
 from __future__ import annotations
 
@@ -17,16 +17,18 @@ import numpy as np
 
 from ooc.blocks.boxes import Shape, corner
 from ooc.graph import Node
+from ooc.kernel import numpy_semantics
 from ooc.scheduler.program import Load
 from ooc.scheduler.reading.fetch import fetch
-from ooc.scheduler.runtime.compiler import numpy_semantics
 from ooc.scheduler.stage import Stage, Step
 
 Submit = Callable[..., Future]
 
 # JAX uses a host buffer in place only if it is aligned to this.
 _ALIGNMENT = 64
+# The size of a huge page, with which a buffer is quicker to touch for the first time (benchmark: moments).
 _OWN_MAPPING_BYTES = 2**21
+# Filling a buffer up to this size costs next to nothing.
 _POISONED_BYTES = 2**18
 
 
@@ -70,37 +72,37 @@ class _Shelf:
     capacity: int = 0
     taken: int = 0
     free: list[np.ndarray] = field(default_factory=list)
-    # The tiles that each load holds, least recently used first.
-    holders: list[OrderedDict[Shape, LoadedTile]] = field(default_factory=list)
+    # The tiles that each load keeps, least recently used first.
+    keepers: list[OrderedDict[Shape, LoadedTile]] = field(default_factory=list)
 
     def find(self, origin: Shape) -> LoadedTile | None:
-        return next((held[origin] for held in self.holders if origin in held), None)
+        return next((kept[origin] for kept in self.keepers if origin in kept), None)
 
 
-class _Holder:
+class _Keeper:
     """One load's share of a shelf."""
 
-    def __init__(self, shelf: _Shelf, held: int, ahead: int) -> None:
-        self.shelf, self.limit = shelf, held
+    def __init__(self, shelf: _Shelf, kept: int, ahead: int) -> None:
+        self.shelf, self.limit = shelf, kept
         self.tiles: OrderedDict[Shape, LoadedTile] = OrderedDict()
-        shelf.holders.append(self.tiles)
-        shelf.capacity += held + ahead
+        shelf.keepers.append(self.tiles)
+        shelf.capacity += kept + ahead
 
     def take(self, origin: Shape, start: Callable[[], LoadedTile]) -> LoadedTile:
         """The tile at `origin`, with one use for the caller to release."""
-        entry = self.tiles.get(origin)
-        if entry is None:
-            entry = self.shelf.find(origin)
+        tile = self.tiles.get(origin)
+        if tile is None:
+            tile = self.shelf.find(origin)
             if len(self.tiles) == self.limit:
                 self.tiles.popitem(last=False)[1].release()
-            if entry is None:
-                entry = start()
+            if tile is None:
+                tile = start()
                 self.shelf.taken += 1
-            entry.users += 1
-            self.tiles[origin] = entry
+            tile.users += 1
+            self.tiles[origin] = tile
         self.tiles.move_to_end(origin)
-        entry.users += 1
-        return entry
+        tile.users += 1
+        return tile
 
 
 @dataclass
@@ -108,9 +110,9 @@ class _Feed:
     load: Load
     node: Node
     shape: Shape
-    device: _Holder
+    device: _Keeper
     # None where the device computes in host memory.
-    host: _Holder | None
+    host: _Keeper | None
 
     def origin(self, at: Shape) -> Shape:
         return tuple(0 if x is None else at[x] * n for x, n in zip(self.load.labels, self.shape, strict=True))
@@ -123,32 +125,32 @@ class Prefetcher:
         """`submit` says how to run the reads of a node's tiles: in a thread, or at once."""
         self._device, self._submit = device, submit
         tiling, shelves = stage.tiling, dict[tuple, _Shelf]()
-        holds = iter(zip(tiling.held, tiling.host_held, strict=True))
+        keeps = iter(zip(tiling.kept, tiling.host_kept, strict=True))
         self._feeds: list[list[_Feed]] = []
         for phase in stage.program.phases:
             feeds: dict[tuple, _Feed] = {}
             self._feeds.append([])
             for load in phase.loads:
-                shape, limits = load.tile_shape(tiling.tile), next(holds)
+                shape, limits = load.tile_shape(tiling.tile), next(keeps)
                 looped = tuple(x if x is not None and stage.counts[x] > 1 else None for x in load.labels)
                 if (load.input, shape, looped) not in feeds:
                     ahead = tiling.depth * any(x is not None for x in looped)
-                    holders = [
-                        _Holder(shelves.setdefault((load.input, shape, tier), _Shelf()), limit, ahead)
+                    keepers = [
+                        _Keeper(shelves.setdefault((load.input, shape, tier), _Shelf()), limit, ahead)
                         for tier, limit in enumerate(limits[: 1 + separate])
                     ]
-                    host = holders[1] if separate else None
+                    host = keepers[1] if separate else None
                     feeds[load.input, shape, looped] = _Feed(
-                        load, stage.inputs[load.input], shape, holders[0], host
+                        load, stage.inputs[load.input], shape, keepers[0], host
                     )
                 self._feeds[-1].append(feeds[load.input, shape, looped])
 
     def close(self) -> None:
         """Free the tiles now. They and their shelves refer to each other, and would await the collector."""
         for feed in (feed for feeds in self._feeds for feed in feeds):
-            for holder in filter(None, (feed.device, feed.host)):
-                holder.tiles.clear()
-                holder.shelf.free.clear()
+            for keeper in filter(None, (feed.device, feed.host)):
+                keeper.tiles.clear()
+                keeper.shelf.free.clear()
 
     def abstract_tiles(self, phase: int) -> list[jax.ShapeDtypeStruct]:
         sharding = jax.sharding.make_single_device_sharding(self._device)
@@ -161,37 +163,37 @@ class Prefetcher:
         wanted: dict[_Shelf, set[Shape]] = {}
         for feed in self._feeds[step.phase]:
             origin = feed.origin(step.at)
-            for holder in (feed.device, feed.host):
-                if holder is None or holder.shelf.find(origin):
+            for keeper in (feed.device, feed.host):
+                if keeper is None or keeper.shelf.find(origin):
                     break
-                wanted.setdefault(holder.shelf, set()).add(origin)
+                wanted.setdefault(keeper.shelf, set()).add(origin)
         return all(shelf.taken + len(origins) <= shelf.capacity for shelf, origins in wanted.items())
 
     def request(self, step: Step) -> tuple[list[Future], list[LoadedTile]]:
         """The step's tiles on the device, and the entries to release once its kernel has finished."""
-        entries: list[LoadedTile] = []
-        futures = [self._tile(feed, feed.origin(step.at), entries) for feed in self._feeds[step.phase]]
-        return futures, entries
+        in_use: list[LoadedTile] = []
+        futures = [self._tile(feed, feed.origin(step.at), in_use) for feed in self._feeds[step.phase]]
+        return futures, in_use
 
-    def _tile(self, feed: _Feed, origin: Shape, entries: list[LoadedTile]) -> Future:
-        def read(holder: _Holder) -> LoadedTile:
-            free, submit = holder.shelf.free, self._submit(feed.node, feed.shape)
+    def _tile(self, feed: _Feed, origin: Shape, in_use: list[LoadedTile]) -> Future:
+        def read(keeper: _Keeper) -> LoadedTile:
+            free, submit = keeper.shelf.free, self._submit(feed.node, feed.shape)
             buffer = free.pop() if free else new_buffer(feed.shape, feed.node.dtype)
-            return LoadedTile(holder.shelf, submit(self._read, feed, origin, buffer), buffer)
+            return LoadedTile(keeper.shelf, submit(self._read, feed, origin, buffer), buffer)
 
         def transfer() -> LoadedTile:
             host = feed.host
             assert host
-            entries.append(host.take(origin, lambda: read(host)))
+            in_use.append(host.take(origin, lambda: read(host)))
             return LoadedTile(
                 feed.device.shelf,
-                self._submit(feed.node, feed.shape)(self._transfer, entries[-1].future),
+                self._submit(feed.node, feed.shape)(self._transfer, in_use[-1].future),
                 None,
             )
 
-        entry = feed.device.take(origin, transfer if feed.host else lambda: read(feed.device))
-        entries.append(entry)
-        return entry.future
+        tile = feed.device.take(origin, transfer if feed.host else lambda: read(feed.device))
+        in_use.append(tile)
+        return tile.future
 
     def _read(self, feed: _Feed, origin: Shape, buffer: np.ndarray) -> Any:
         index = [

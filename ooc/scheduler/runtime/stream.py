@@ -1,4 +1,20 @@
-"""The one loop that runs tasks: threads read ahead, the device computes, threads write behind."""
+"""The one loop that runs tasks: threads read ahead, the device computes, threads write behind.
+
+A task is a list of steps, each one call of one phase's kernel. The first task of `(a @ b).max(1)`, planned
+as in `planning/nest_costs.py`, covers tiles 0 and 1 of both i and j, and starts like this:
+
+    phase 0 at i=0 j=0 k=0    reads a[0, 0] and b[0, 0], and starts the total at (0, 0)
+    phase 0 at i=1 j=0 k=0    reads a[1, 0], finds b[0, 0] kept, and starts the total at (1, 0)
+    ...
+    phase 0 at i=0 j=0 k=7    completes the total at (0, 0)
+    phase 1 at i=0 j=0        folds it into the maxima at 0, and frees it
+
+Its 34 steps leave two tiles of maxima unfinished. Those are the `Partial` that a checkpoint saves and
+the next task starts from. Phase 2 writes them after the last j.
+
+The loop asks the `Prefetcher` for the tiles of coming steps until the plan's buffers are taken. It then
+runs the oldest step, which frees buffers, and asks again.
+"""
 
 from __future__ import annotations
 
@@ -18,27 +34,27 @@ from ooc import graph
 from ooc.blocks.boxes import Shape
 from ooc.blocks.sink import Sink
 from ooc.graph import Node
-from ooc.kernel import State
+from ooc.kernel import State, numpy_semantics
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.program import extents
 from ooc.scheduler.runtime import compiler
 from ooc.scheduler.runtime.chunk_buffer import ChunkBuffer
-from ooc.scheduler.runtime.compiler import Variant, numpy_semantics
+from ooc.scheduler.runtime.compiler import Variant
 from ooc.scheduler.runtime.prefetch import LoadedTile, Prefetcher, Submit
 from ooc.scheduler.stage import Stage, Step, Task
 
 # The leaves of each unfinished state, by phase and tile.
 Partial = dict[tuple[int, Shape], list[np.ndarray]]
 
-# Below this, handing a tile to a thread takes longer than reading it.
+# Below this, handing a tile to a thread takes longer than reading it (benchmark: small).
 _THREADED_BYTES = 2**16
 # Below this many elements masks cost nothing, so one kernel serves full and edge tiles.
 _ALWAYS_MASKED = 2**16
-# Kernels of this size may call back into Python. On the main thread, XLA would then turn Ctrl-C, and
-# whatever another signal's handler raises, into an error of its own.
-_THREADED_TERMS = 2**24
+# Steps whose tiles are all kept need no buffer, so only this stops the queue from taking a whole stage.
 _MOST_STEPS_AHEAD = 256
+# One for each writing thread, and one waiting. The plan's memory allows for that many.
 _MOST_WRITES_BEHIND = 3
+# Results this large are worth writing into the memory of earlier ones (benchmark: elementwise, transpose).
 _RECYCLED_BYTES = 2**21
 
 
@@ -92,15 +108,16 @@ class Stream:
         self._readers = ThreadPoolExecutor(stage.tiling.readers, "ooc-read")
         self._writers = ThreadPoolExecutor(stage.tiling.writers, "ooc-write")
         self._computer = ThreadPoolExecutor(1, "ooc-compute")
-        self._threaded = device.platform == "cpu" and math.prod(stage.tiling.tile) >= _THREADED_TERMS
         self._prefetcher = Prefetcher(stage, device, machine.device_memory is not None, self._how_to_read)
         self._writes: deque[Future] = deque()
         self._states: dict[tuple[int, Shape], State] = {}
         self._kernels: dict[Any, Any] = {}
         program = stage.program
         self._state_labels = [sorted(phase.labels) for phase in program.phases]
-        self._padded = [
-            stage.padded_labels(phase, device.platform, machine.precision) for phase in program.phases
+        self._padded = [stage.padded_labels(phase) for phase in program.phases]
+        self._calls_python = [
+            any(call.kernel.calls_python for call in (*phase.calls, *program.folds_fed_by(phase)))
+            for phase in program.phases
         ]
         self._cleanup = ExitStack()
         # Results that have been written, whose memory later results reuse. Fresh pages are slow to touch.
@@ -177,10 +194,11 @@ class Stream:
         large = math.prod(shape) * node.dtype.itemsize >= _THREADED_BYTES and not self._one_step
         return self._readers.submit if large or node in self._remote else _at_once
 
-    def _launch(self, kernel: Callable[..., Any], *args: Any) -> Any:
-        if not self._threaded:
+    def _launch(self, phase: int, kernel: Callable[..., Any], *args: Any) -> Any:
+        if not self._calls_python[phase]:
             return _run_kernel(kernel, *args)
-        # JAX's settings belong to a thread, and `__enter__` has made only this one's.
+        # Python runs signal handlers on the main thread only. If that were inside the kernel's call to
+        # Python, XLA would turn Ctrl-C into an error of its own. The other thread needs JAX's settings too.
         return self._computer.submit(numpy_semantics()(_run_kernel), kernel, *args).result()
 
     def _init(self, phase: int) -> Any:
@@ -200,7 +218,7 @@ class Stream:
     def _key(self, phase: int, at: Shape) -> tuple[int, Shape]:
         return phase, tuple(at[label] for label in self._state_labels[phase])
 
-    def _compute(self, step: Step, futures: list[Future], entries: list[LoadedTile]) -> None:
+    def _compute(self, step: Step, futures: list[Future], in_use: list[LoadedTile]) -> None:
         stage, states, tile = self._stage, self._states, self._stage.tiling.tile
         program = stage.program
         phase = program.phases[step.phase]
@@ -230,9 +248,9 @@ class Stream:
         with self._clock.spent_on("waiting on reads"):
             tiles = [future.result() for future in futures]
         with self._clock.spent_on("kernels"):
-            after, results = self._launch(kernel, own, before, spares, tiles, real_extents)
-        for entry in entries:
-            entry.release()
+            after, results = self._launch(step.phase, kernel, own, before, spares, tiles, real_extents)
+        for loaded in in_use:
+            loaded.release()
         for key, state in zip(keys, after, strict=True):
             if not (program.phases[key[0]].is_carry and stage.is_complete(key[0], step.at)):
                 states[key] = state

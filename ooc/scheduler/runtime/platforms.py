@@ -1,0 +1,76 @@
+"""What differs between processors, devices and C libraries. The rest of the scheduler knows none of it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import threadpoolctl
+
+from ooc.scheduler import rates
+
+# For each feature of a processor, the flags of which Linux lists at least one on x86 or on Arm.
+_INSTRUCTIONS = {
+    "int8": {"avx512_vnni", "avx_vnni", "asimddp"},
+    "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+}
+# For each set of instructions, newest first, OpenBLAS's names for the kernels that use it.
+_AVX512_KERNELS = ("SkylakeX", "Cooperlake", "SapphireRapids")
+_OPENBLAS_KERNELS = {"avx512f": _AVX512_KERNELS, "avx2": ("Haswell", "Zen", *_AVX512_KERNELS)}
+# NumPy's wheels start no more threads than this, however many cores there are.
+_MOST_BLAS_THREADS = 64
+_GPU_OPTIONS = {
+    # Otherwise a cast to a narrower type and back does not round.
+    "xla_allow_excess_precision": False,
+    # Otherwise scatters add in any order, and each process picks a product's algorithm by timing it.
+    "xla_gpu_deterministic_ops": True,
+    # With these on, two int8 products of 61 terms that shared an operand came out wrong on an H200.
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_dot_merger_threshold_mb": 0,
+}
+
+
+@functools.cache
+def features(platform: str) -> frozenset[str]:
+    """What this process offers: "int8" and "bfloat16" instructions, and a "blas" at full speed."""
+    if platform != "cpu":
+        return frozenset()
+    try:
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        flags = set()
+    found = {name for name, needed in _INSTRUCTIONS.items() if flags & needed}
+    return frozenset(found | {"blas"} if _blas_runs_at_full_speed(flags) else found)
+
+
+def _blas_runs_at_full_speed(flags: set[str]) -> bool:
+    """Whether BLAS has not been held to a few of the cores, or to an older processor's instructions."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    kernels = next((names for flag, names in _OPENBLAS_KERNELS.items() if flag in flags), None)
+    libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
+    return bool(libraries) and all(
+        2 * library["num_threads"] > min(cores, _MOST_BLAS_THREADS)
+        and (kernels is None or library["internal_api"] != "openblas" or library["architecture"] in kernels)
+        for library in libraries
+    )
+
+
+def rates_for(platform: str, offered: frozenset[str]) -> rates.Rates:
+    if platform != "cpu":
+        return rates.ACCELERATOR
+    return rates.CPU_WITH_INT8 if "int8" in offered else rates.CPU
+
+
+def compiler_options(platform: str) -> dict[str, Any] | None:
+    return _GPU_OPTIONS if platform == "gpu" else None
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what XLA has freed for later use, and the next stage's buffers would come on top of it."""
+    # Other C libraries lack the function, and Windows has no library of that name.
+    with suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
