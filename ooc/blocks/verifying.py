@@ -13,13 +13,13 @@ from ooc.blocks.boxes import Box, Shape, box_at, box_shape, chunks_in, whole_box
 from ooc.blocks.formats.collection import Collection
 from ooc.blocks.formats.flat import FlatReader
 from ooc.blocks.formats.registry import recognise
+from ooc.blocks.formats.zarr.facts import members_of, saved_tree
 from ooc.blocks.formats.zarr.metadata import find_document
 from ooc.blocks.formats.zarr.reader import MISSING_ADVICE, ZarrReader
 from ooc.blocks.io.places import REQUESTS_AT_ONCE, Place
 from ooc.blocks.io.strided import slab_shape
 from ooc.blocks.opening import locate, select
 from ooc.blocks.reader import Reader
-from ooc.blocks.transactions.overwrite_rules import members_of, saved_tree
 from ooc.errors import CorruptDataError
 
 _SLAB = 2**23
@@ -80,10 +80,10 @@ def _faults(reader: Reader) -> Iterator[str]:
         except CorruptDataError as error:
             yield str(error)
             return
-    unit = reader.chunk or slab_shape(reader.shape, _SLAB // reader.dtype.itemsize)
+    step = reader.chunk or slab_shape(reader.shape, _SLAB // reader.dtype.itemsize)
     if isinstance(reader, ZarrReader) and reader.spec.sharding:
-        unit = reader.spec.sharding.shape[:: -1 if reader.transposed else 1]
-    boxes = (box for _, _, box in chunks_in(whole_box(reader.shape), unit))
+        step = reader.spec.sharding.shape[:: -1 if reader.transposed else 1]
+    boxes = (box for _, _, box in chunks_in(whole_box(reader.shape), step))
     threads = REQUESTS_AT_ONCE if reader.layout.latency else min(os.cpu_count() or 1, 4)
     with ThreadPoolExecutor(max(min(threads, _MEMORY // (_SLAB + reader.layout.workspace)), 1)) as pool:
         while batch := list(itertools.islice(boxes, 256)):
@@ -114,6 +114,6 @@ def _box_faults(reader: Reader, box: Box) -> list[str]:
     return list(dict.fromkeys(fault for part in parts for fault in _box_faults(reader, part)))
 
 
-def _parts(box: Box, cell: Shape) -> Iterator[Box]:
-    for _, _, part in chunks_in(whole_box(box_shape(box)), cell):
+def _parts(box: Box, piece: Shape) -> Iterator[Box]:
+    for _, _, part in chunks_in(whole_box(box_shape(box)), piece):
         yield box_at([a.start + b.start for a, b in zip(box, part, strict=True)], box_shape(part))

@@ -13,12 +13,13 @@ from jax import tree_util
 from ooc import graph
 from ooc.array import Array
 from ooc.blocks.boxes import whole_box
-from ooc.blocks.formats.zarr.encoding import FORMAT, METADATA
+from ooc.blocks.formats.zarr.facts import check_format, saved_tree
+from ooc.blocks.formats.zarr.metadata import METADATA
 from ooc.blocks.io.remote import Remote, is_url
 from ooc.blocks.opening import open_reader
 from ooc.blocks.transactions.bucket_target import remote_reader
 from ooc.blocks.transactions.commit import recover
-from ooc.blocks.transactions.overwrite_rules import local_reader, parse_metadata, saved_tree
+from ooc.blocks.transactions.overwrite_rules import local_reader, parse_metadata
 from ooc.errors import CorruptDataError
 from ooc.graph import Node
 from ooc.jobs.store import open_target, store_one, suffix_of
@@ -207,10 +208,7 @@ def _restored(name: str, root: dict[str, Any], like: Any, open_leaf: Callable[[d
         raise ValueError(
             f"{name!r} is a Zarr group that ooc.save did not write. Use ooc.open(path, key=...)."
         )
-    if facts is not None and facts.get("format") != FORMAT:
-        raise ValueError(
-            f"{name!r} has format {facts.get('format')!r}, and this ooc reads {FORMAT}. Upgrade ooc."
-        )
+    check_format(facts or {}, repr(name))
     entries: list[dict[str, Any]] = []
     customs: list[str] = []
     try:

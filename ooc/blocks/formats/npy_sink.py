@@ -10,9 +10,10 @@ import numpy as np
 
 from ooc.blocks.boxes import Shape
 from ooc.blocks.formats.npy import npy_reader
-from ooc.blocks.formats.zarr.encoding import checksum, checksum_of, padded_pieces
 from ooc.blocks.io import durable
+from ooc.blocks.io.checksums import crc32c, file_crc32c
 from ooc.blocks.io.ledger import LocalSink, Record
+from ooc.blocks.io.strided import padded_pieces
 from ooc.blocks.reader import Reader
 
 
@@ -50,7 +51,7 @@ class NpySink(LocalSink):
         first, value = offset, 0
         with durable.opened(self.path, os.O_WRONLY) as descriptor:
             for piece in padded_pieces(block, block.shape, self.dtype):
-                value, data = checksum(piece, value), piece.data
+                value, data = crc32c(piece, value), piece.data
                 while data:
                     if not room:
                         offset, room = next(spans)
@@ -72,7 +73,7 @@ class NpySink(LocalSink):
             for record in records:
                 origin, shape = record[:ndim], record[ndim:-1]
                 inside = all(a + n <= size for a, n, size in zip(origin, shape, self.shape, strict=True))
-                if not inside or checksum_of(file, self._spans(origin, shape)) != record[-1]:
+                if not inside or file_crc32c(file, self._spans(origin, shape)) != record[-1]:
                     return f"the finished block at {origin} is damaged"
         return None
 

@@ -1,16 +1,19 @@
-"""Read a box of an uncompressed block of elements, straight into its destination where possible."""
+"""Move elements between strided arrays and the uncompressed blocks of a file, with few copies."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-import google_crc32c
 import numpy as np
 
 from ooc.blocks.boxes import Box, Shape, box_shape, chunks_in, whole_box
+from ooc.blocks.io.checksums import crc32c
 from ooc.blocks.io.places import Blob
 
 # Small enough to stay in the processor's cache between reading, checksumming and copying.
 PIECE = 2**19
+# The same for writing, where a call to the system costs more.
+_WRITTEN_PIECE = 2**20
 # Shorter rows are quicker to copy from a buffer than to hand to the system one by one.
 _LONG_ROW = 4096
 
@@ -108,11 +111,32 @@ def slab_shape(shape: Shape, count: int) -> Shape:
     return tuple(sides[::-1])
 
 
-def crc32c(data: np.ndarray, checksum: int = 0) -> int:
-    # The library may hold the GIL for a whole call.
-    for start in range(0, len(data), PIECE):
-        checksum = google_crc32c.extend(checksum, data[start : start + PIECE])
-    return checksum
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """The elements in C order as a vector of bytes; a view if they are contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def padded_pieces(
+    values: np.ndarray, shape: Shape, dtype: np.dtype, limit: int = _WRITTEN_PIECE
+) -> Iterator[np.ndarray]:
+    """The little-endian bytes of `values`, padded with zeros to `shape`, at most `limit` at a time."""
+    dtype = dtype if np.little_endian else dtype.newbyteorder("<")
+    if values.shape == shape and values.dtype == dtype and values.flags.c_contiguous:
+        data = as_bytes(values)
+        yield from (data[start : start + limit] for start in range(0, data.size, limit))
+        return
+    if not shape:
+        values, shape = values.reshape(1), (1,)
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) * dtype.itemsize <= limit)
+    rows = min(shape[axis], limit // (math.prod(shape[axis + 1 :]) * dtype.itemsize))
+    staging = np.empty((*[1] * axis, rows, *shape[axis + 1 :]), dtype)
+    for *outer, row in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], rows)):
+        real = values[(*(slice(i, i + 1) for i in outer), slice(row, row + rows))]
+        piece = staging[(*[slice(None)] * axis, slice(shape[axis] - row))]
+        if real.shape != piece.shape:
+            as_bytes(piece)[...] = 0
+        piece[whole_box(real.shape)] = real
+        yield as_bytes(piece)
 
 
 def _relative(overlap: list[tuple[int, int]], box: Box) -> Box:

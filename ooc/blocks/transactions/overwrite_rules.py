@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
+from ooc.blocks.formats.zarr.facts import members_of, saved_tree
+
 Kind = Literal["array", "npy", "group"]
 METADATA_FILES = ("zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
 # Chunks under any of Zarr's namings, zarr-python's temporary files, and what file browsers leave.
@@ -21,31 +23,6 @@ def parse_metadata(data: bytes | None) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return document if isinstance(document, dict) else {}
-
-
-def saved_tree(metadata: dict[str, Any]) -> dict[str, Any] | None:
-    """ooc's facts about a group that `save` wrote; None for anything else."""
-    attributes = metadata.get("attributes")
-    facts = attributes.get("ooc") if isinstance(attributes, dict) else None
-    return (
-        facts
-        if metadata.get("node_type") == "group" and isinstance(facts, dict) and "tree" in facts
-        else None
-    )
-
-
-def members_of(tree: Any) -> set[str]:
-    """The names of the arrays in the description of a saved tree."""
-    names, stack = set(), [tree]
-    while stack:
-        part = stack.pop()
-        if isinstance(part, list):
-            stack.extend(part)
-        elif isinstance(part, dict):
-            stack.extend(part.values())
-            if isinstance(part.get("array"), str):
-                names.add(part["array"])
-    return names
 
 
 def local_reader(folder: str | Path) -> Callable[[str], bytes | None]:

@@ -17,8 +17,9 @@ from contextlib import suppress
 from typing import Any, Self
 
 from ooc.blocks.formats.npy_sink import NpySink
-from ooc.blocks.formats.zarr.encoding import METADATA, Encoding, group_metadata, json_bytes
+from ooc.blocks.formats.zarr.encoding import Encoding, group_metadata
 from ooc.blocks.formats.zarr.local_sink import ZarrSink
+from ooc.blocks.formats.zarr.metadata import METADATA, json_bytes
 from ooc.blocks.io import durable
 from ooc.blocks.io.ledger import LocalSink, check_intact, ledger_marks
 from ooc.blocks.sink import Sink
@@ -97,11 +98,11 @@ class LocalTarget(Target):
         check_local(self.name, self.location, self.kind, self._overwrite)
 
     def __enter__(self) -> Self:
-        self._made = durable.make_folders(self.parent)
+        self._new_folders = durable.make_folders(self.parent)
         try:
             self._folder = LockedFolder(self.work, self.name)
         except BaseException:
-            durable.remove_if_empty(self._made)
+            durable.remove_if_empty(self._new_folders)
             raise
         try:
             commit.restore(self.work)
@@ -120,7 +121,7 @@ class LocalTarget(Target):
                 commit.restore(self.work)
                 if not self.keep:
                     self._folder.remove()
-                    durable.remove_if_empty(self._made)
+                    durable.remove_if_empty(self._new_folders)
         finally:
             self._folder.release()
 
@@ -159,7 +160,7 @@ class LocalTarget(Target):
 
     def _ancestors(self) -> list[str]:
         """The folders whose entries changed when the target's parents were made."""
-        return [os.path.dirname(folder) for folder in self._made]
+        return [os.path.dirname(folder) for folder in self._new_folders]
 
     def finish(self) -> None:
         with suppress(FileNotFoundError, PermissionError):

@@ -1,12 +1,12 @@
-"""Decode one Zarr chunk: common codecs straight through numcodecs, any other through zarr-python."""
+"""The chain of codecs between a chunk's values and its bytes.
 
-import bz2
+ooc writes one chain. It reads any: common codecs straight through numcodecs, others through zarr-python.
+"""
+
 import functools
 import json
-import lzma
 import math
-import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +14,10 @@ import numpy as np
 
 from ooc.blocks.boxes import Shape
 from ooc.blocks.dtypes import BFLOAT16
+from ooc.blocks.formats.zarr.compressors import DECOMPRESSORS, byte_vector, compress, numcodec
+from ooc.blocks.io.checksums import CHECKSUM_BYTES, with_checksum, without_checksum
 from ooc.blocks.io.limits import MalformedError
-from ooc.blocks.io.strided import crc32c
+from ooc.blocks.io.strided import padded_pieces
 from ooc.errors import CorruptDataError
 
 _OBJECT_CODECS = ("pickle", "msgpack", "json", "vlen")
@@ -47,8 +49,8 @@ class Pipeline:
         _refuse_objects(configs, name)
         steps = tuple((config["id"], json.dumps(config)) for config in configs[::-1])
         for kind, config in steps:
-            if kind not in _DECOMPRESSORS:
-                _codec(config)
+            if kind not in DECOMPRESSORS:
+                numcodec(config)
         return cls(tuple(chunks[axis] for axis in order), order, dtype, steps)
 
     @classmethod
@@ -60,7 +62,7 @@ class Pipeline:
         while rest:
             kind, settings = named(rest[-1])
             plain = kind.removeprefix("numcodecs.")
-            if kind != "crc32c" and plain not in _DECOMPRESSORS:
+            if kind != "crc32c" and plain not in DECOMPRESSORS:
                 break
             steps.append((plain, json.dumps({**settings, "id": plain})))
             rest.pop()
@@ -96,14 +98,14 @@ class Pipeline:
         return (
             self.remainder is None
             and all(kind == "crc32c" for kind in kinds[:-1])
-            and (not kinds or kinds[-1] == "crc32c" or kinds[-1] in _DECOMPRESSORS)
+            and (not kinds or kinds[-1] == "crc32c" or kinds[-1] in DECOMPRESSORS)
         )
 
     @functools.cached_property
     def max_stored(self) -> int:
         """No intact chunk is longer."""
         if self.raw:
-            return self.nbytes + 4 * len(self.steps)
+            return self.nbytes + CHECKSUM_BYTES * len(self.steps)
         return self.nbytes * (2 if self.simple else 2 * _MAX_WIDENING) + 4096
 
     @property
@@ -119,16 +121,16 @@ class Pipeline:
         try:
             for number, (kind, config) in enumerate(self.steps, 1):
                 if kind == "crc32c" and "location" not in config:
-                    data = _strip_checksum(data)
-                elif kind not in _DECOMPRESSORS:
-                    data = _as_bytes(_codec(config).decode(data))
+                    data = without_checksum(data)
+                elif kind not in DECOMPRESSORS:
+                    data = byte_vector(numcodec(config).decode(data))
                 elif self.remainder is None and number == len(self.steps):
                     target = None if out is None else out.reshape(-1).view(np.uint8)
-                    data = _DECOMPRESSORS[kind](data, config, self.nbytes, target)
+                    data = DECOMPRESSORS[kind](data, config, self.nbytes, target)
                     if out is not None and data is target:
                         return out
                 else:
-                    data = _DECOMPRESSORS[kind](data, config, self.max_stored, None)
+                    data = DECOMPRESSORS[kind](data, config, self.max_stored, None)
             if self.remainder is not None:
                 return np.asarray(_one_chunk_array(self.remainder, data)[...]).view(self.dtype)
             if len(data) != self.nbytes:
@@ -152,17 +154,6 @@ def _refuse_objects(codecs: Any, name: str) -> None:
             )
         if isinstance(item, dict | list | tuple):
             pending.extend(item.values() if isinstance(item, dict) else item)
-
-
-@functools.lru_cache(maxsize=64)
-def _codec(config: str) -> Any:
-    import numcodecs
-
-    settings = json.loads(config)
-    try:
-        return numcodecs.get_codec(settings)
-    except ValueError:
-        raise NotImplementedError(f"the codec {settings['id']!r} (not installed)") from None
 
 
 def _one_chunk_metadata(codecs: list[Any], chunks: Shape, dtype: np.dtype, fill: Any) -> str:
@@ -192,92 +183,17 @@ def _one_chunk_array(metadata: str, data: np.ndarray | None) -> Any:
     return zarr.Array.from_dict(zarr.storage.StorePath(store), fields)
 
 
-def _as_bytes(data: Any) -> np.ndarray:
-    if isinstance(data, np.ndarray):
-        return np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-    return np.frombuffer(data, np.uint8)
+def written_codecs(compressor: Mapping[str, Any] | None) -> list[Any]:
+    """The entries of zarr.json for what `encode_chunk` does."""
+    little_endian = {"name": "bytes", "configuration": {"endian": "little"}}
+    return [little_endian, *([compressor] if compressor else []), {"name": "crc32c"}]
 
 
-def _strip_checksum(data: np.ndarray) -> np.ndarray:
-    if len(data) < 4 or crc32c(data[:-4]) != int.from_bytes(data[-4:].tobytes(), "little"):
-        raise ValueError("its CRC32C checksum does not match")
-    return data[:-4]
-
-
-def _into(data: np.ndarray, config: str, size: int, limit: int, out: np.ndarray | None) -> np.ndarray:
-    """Decode a stream whose header says that it holds `size` bytes."""
-    if size > limit:
-        raise ValueError(f"it claims to hold {size} bytes, where {limit} at most are possible")
-    if out is None or len(out) != size:
-        out = np.empty(size, np.uint8)
-    _codec(config).decode(data, out)
-    return out
-
-
-def _blosc(data: np.ndarray, config: str, limit: int, out: np.ndarray | None) -> np.ndarray:
-    header = data[:16].tobytes()
-    # Blosc trusts its header, and would read past the end of a truncated chunk.
-    if len(header) < 16 or int.from_bytes(header[12:], "little") > len(data):
-        raise ValueError("it is truncated")
-    return _into(data, '{"id": "blosc"}', int.from_bytes(header[4:8], "little"), limit, out)
-
-
-def _lz4(data: np.ndarray, config: str, limit: int, out: np.ndarray | None) -> np.ndarray:
-    return _into(data, '{"id": "lz4"}', int.from_bytes(data[:4].tobytes(), "little"), limit, out)
-
-
-def _zstd(data: np.ndarray, config: str, limit: int, out: np.ndarray | None) -> np.ndarray:
-    config, size = '{"id": "zstd"}', _zstd_size(data[:18].tobytes())
-    if size is not None and size >= limit:
-        return _into(data, config, size, limit, out)
-    # Several frames, no stated size, or a chunk that is short. numcodecs does not say how much of a
-    # buffer it filled, so a first pass only proves that the content is within the limit.
-    try:
-        _codec(config).decode(data, np.empty(limit, np.uint8))
-    except RuntimeError as error:
-        if size is not None or "expected to decompress" not in str(error):
-            raise
-    return _as_bytes(_codec(config).decode(data))
-
-
-def _zstd_size(header: bytes) -> int | None:
-    """The content size in a frame header (RFC 8878, 3.1.1.1), if it states one."""
-    if len(header) < 6 or header[:4] != b"\x28\xb5\x2f\xfd":
-        return None
-    single_segment = header[4] >> 5 & 1
-    width = (single_segment, 2, 4, 8)[header[4] >> 6]
-    start = 6 - single_segment + (0, 1, 2, 4)[header[4] & 3]
-    return int.from_bytes(header[start : start + width], "little") + 256 * (width == 2) if width else None
-
-
-def _streamed(start: Callable[[Mapping[str, Any]], Any]) -> Callable[..., np.ndarray]:
-    def decompress(data: Any, config: str, limit: int, out: np.ndarray | None) -> np.ndarray:
-        parts: list[bytes] = []
-        while len(data):
-            stream = start(json.loads(config))
-            parts.append(stream.decompress(data, limit + 1))
-            limit -= len(parts[-1])
-            if limit < 0 or not stream.eof:
-                raise ValueError("it is truncated" if limit >= 0 else "it holds more than a chunk")
-            data = stream.unused_data
-        return _as_bytes(b"".join(parts))
-
-    return decompress
-
-
-def _start_lzma(settings: Mapping[str, Any]) -> lzma.LZMADecompressor:
-    if settings.get("format") == lzma.FORMAT_RAW:
-        return lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=settings.get("filters"))
-    return lzma.LZMADecompressor()
-
-
-# Each gives at most `limit` bytes, in `out` if it can.
-_DECOMPRESSORS: dict[str, Callable[..., np.ndarray]] = {
-    "zstd": _zstd,
-    "blosc": _blosc,
-    "lz4": _lz4,
-    "gzip": _streamed(lambda _: zlib.decompressobj(32 + zlib.MAX_WBITS)),
-    "zlib": _streamed(lambda _: zlib.decompressobj(32 + zlib.MAX_WBITS)),
-    "bz2": _streamed(lambda _: bz2.BZ2Decompressor()),
-    "lzma": _streamed(_start_lzma),
-}
+def encode_chunk(
+    values: np.ndarray, shape: Shape, dtype: np.dtype, compressor: Mapping[str, Any] | None
+) -> Iterator[Any]:
+    """The bytes of a chunk of `shape` that holds `values`, and zeros beyond their edge."""
+    if not compressor:
+        return with_checksum(padded_pieces(values, shape, dtype))
+    (padded,) = padded_pieces(values, shape, dtype, math.prod(shape) * dtype.itemsize)
+    return with_checksum([compress(compressor, padded)])

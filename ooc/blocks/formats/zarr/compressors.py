@@ -1,13 +1,19 @@
-"""Translate `compressor=` into a codec of Zarr v3, and that codec into a function."""
+"""Zarr's compressors: their entry in the metadata, compressing, and decompressing within a limit."""
 
+import bz2
+import functools
+import json
+import lzma
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numcodecs
 import numpy as np
-from numcodecs.abc import Codec
+
+from ooc.blocks.io.strided import as_bytes
 
 _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+_AUTOSHUFFLE = -1
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "zstd": {"level": 3, "checksum": False},
     "gzip": {"level": 5},
@@ -38,19 +44,21 @@ def codec_metadata(compressor: Any, dtype: np.dtype) -> dict[str, Any] | None:
         if name == "blosc":
             # zarr's codec holds a placeholder until it meets an array.
             settings["typesize"] = dtype.itemsize
-            if settings["shuffle"] == numcodecs.Blosc.AUTOSHUFFLE:
+            if settings["shuffle"] == _AUTOSHUFFLE:
                 settings["shuffle"] = "bitshuffle" if dtype.itemsize == 1 else "shuffle"
             elif isinstance(settings["shuffle"], int):
                 settings["shuffle"] = _SHUFFLES[settings["shuffle"]]
         if name == "zstd" and settings["level"] > 22:
             raise ValueError("the highest level is 22")
-        encoder(codec)(np.zeros(16, np.uint8))
+        compress(codec, np.zeros(16, np.uint8))
     except Exception as error:
         raise ValueError(f"compressor={compressor!r} has settings that do not work: {error}") from error
     return codec
 
 
 def _name_and_settings(compressor: Any) -> tuple[str, Mapping[str, Any]]:
+    from numcodecs.abc import Codec
+
     if isinstance(compressor, str):
         name = compressor.lower()
         return ("blosc", {"cname": name}) if name in _IN_BLOSC else (name, {})
@@ -62,8 +70,104 @@ def _name_and_settings(compressor: Any) -> tuple[str, Mapping[str, Any]]:
     raise TypeError(f'compressor={compressor!r} is neither a name, such as "zstd", nor a codec.')
 
 
-def encoder(codec: Mapping[str, Any]) -> Callable[[np.ndarray], bytes]:
-    settings = dict(codec["configuration"])
+def compress(codec: Mapping[str, Any], data: np.ndarray) -> np.ndarray:
+    settings = {"id": codec["name"].removeprefix("numcodecs."), **codec["configuration"]}
     if codec["name"] == "blosc":
         settings["shuffle"] = _SHUFFLES.index(settings["shuffle"])
-    return numcodecs.get_codec({"id": codec["name"].removeprefix("numcodecs."), **settings}).encode
+    return byte_vector(numcodec(json.dumps(settings)).encode(data))
+
+
+@functools.lru_cache(maxsize=64)
+def numcodec(config: str) -> Any:
+    import numcodecs
+
+    settings = json.loads(config)
+    try:
+        return numcodecs.get_codec(settings)
+    except ValueError:
+        raise NotImplementedError(f"the codec {settings['id']!r} (not installed)") from None
+
+
+def byte_vector(data: Any) -> np.ndarray:
+    if isinstance(data, np.ndarray):
+        return as_bytes(data)
+    return np.frombuffer(data, np.uint8)
+
+
+def _into(data: np.ndarray, config: str, size: int, limit: int, out: np.ndarray | None) -> np.ndarray:
+    """Decode a stream whose header says that it holds `size` bytes."""
+    if size > limit:
+        raise ValueError(f"it claims to hold {size} bytes, where {limit} at most are possible")
+    if out is None or len(out) != size:
+        out = np.empty(size, np.uint8)
+    numcodec(config).decode(data, out)
+    return out
+
+
+def _blosc(data: np.ndarray, config: str, limit: int, out: np.ndarray | None) -> np.ndarray:
+    header = data[:16].tobytes()
+    # Blosc trusts its header, and would read past the end of a truncated chunk.
+    if len(header) < 16 or int.from_bytes(header[12:], "little") > len(data):
+        raise ValueError("it is truncated")
+    return _into(data, '{"id": "blosc"}', int.from_bytes(header[4:8], "little"), limit, out)
+
+
+def _lz4(data: np.ndarray, config: str, limit: int, out: np.ndarray | None) -> np.ndarray:
+    return _into(data, '{"id": "lz4"}', int.from_bytes(data[:4].tobytes(), "little"), limit, out)
+
+
+def _zstd(data: np.ndarray, config: str, limit: int, out: np.ndarray | None) -> np.ndarray:
+    config, size = '{"id": "zstd"}', _zstd_size(data[:18].tobytes())
+    if size is not None and size >= limit:
+        return _into(data, config, size, limit, out)
+    # Several frames, no stated size, or a chunk that is short. numcodecs does not say how much of a
+    # buffer it filled, so a first pass only proves that the content is within the limit.
+    try:
+        numcodec(config).decode(data, np.empty(limit, np.uint8))
+    except RuntimeError as error:
+        if size is not None or "expected to decompress" not in str(error):
+            raise
+    return byte_vector(numcodec(config).decode(data))
+
+
+def _zstd_size(header: bytes) -> int | None:
+    """The content size in a frame header (RFC 8878, 3.1.1.1), if it states one."""
+    if len(header) < 6 or header[:4] != b"\x28\xb5\x2f\xfd":
+        return None
+    single_segment = header[4] >> 5 & 1
+    width = (single_segment, 2, 4, 8)[header[4] >> 6]
+    start = 6 - single_segment + (0, 1, 2, 4)[header[4] & 3]
+    return int.from_bytes(header[start : start + width], "little") + 256 * (width == 2) if width else None
+
+
+def _streamed(start: Callable[[Mapping[str, Any]], Any]) -> Callable[..., np.ndarray]:
+    def decompress(data: Any, config: str, limit: int, out: np.ndarray | None) -> np.ndarray:
+        parts: list[bytes] = []
+        while len(data):
+            stream = start(json.loads(config))
+            parts.append(stream.decompress(data, limit + 1))
+            limit -= len(parts[-1])
+            if limit < 0 or not stream.eof:
+                raise ValueError("it is truncated" if limit >= 0 else "it holds more than a chunk")
+            data = stream.unused_data
+        return byte_vector(b"".join(parts))
+
+    return decompress
+
+
+def _start_lzma(settings: Mapping[str, Any]) -> lzma.LZMADecompressor:
+    if settings.get("format") == lzma.FORMAT_RAW:
+        return lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=settings.get("filters"))
+    return lzma.LZMADecompressor()
+
+
+# Each gives at most `limit` bytes, in `out` if it can.
+DECOMPRESSORS: dict[str, Callable[..., np.ndarray]] = {
+    "zstd": _zstd,
+    "blosc": _blosc,
+    "lz4": _lz4,
+    "gzip": _streamed(lambda _: zlib.decompressobj(32 + zlib.MAX_WBITS)),
+    "zlib": _streamed(lambda _: zlib.decompressobj(32 + zlib.MAX_WBITS)),
+    "bz2": _streamed(lambda _: bz2.BZ2Decompressor()),
+    "lzma": _streamed(_start_lzma),
+}

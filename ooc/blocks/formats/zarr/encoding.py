@@ -1,37 +1,49 @@
-"""The bytes of an array in ooc's Zarr format: its metadata, and each chunk or shard."""
+"""How ooc lays out an array that it writes: which files it has, and the bytes of each."""
 
-import itertools
-import json
+import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import google_crc32c
 import numpy as np
 
-from ooc.blocks.boxes import Shape, box_at, ceil_div, chunks_in, whole_box
-from ooc.blocks.formats.zarr.compressors import encoder
+from ooc.blocks.boxes import Shape, box_at, ceil_div, chunks_in
+from ooc.blocks.formats.zarr import shards as shard_format
+from ooc.blocks.formats.zarr.codecs import encode_chunk, written_codecs
+from ooc.blocks.formats.zarr.facts import own_attributes
+from ooc.blocks.formats.zarr.metadata import METADATA, array_fields, chunk_key, json_bytes
+from ooc.blocks.formats.zarr.shards import ABSENT, Sharding, sharding_settings
+from ooc.blocks.io.checksums import CHECKSUM_BYTES, ends_in_checksum
+from ooc.blocks.io.checksums import crc32c as checksum
+from ooc.blocks.io.places import LocalPlace
+from ooc.blocks.io.strided import as_bytes, padded_pieces
+from ooc.errors import CorruptDataError
 
-FORMAT = 1
-METADATA = "zarr.json"
-# Data goes out in pieces that stay in cache between copying, checksumming and writing. The checksum
-# holds the GIL, for 0.1 ms a piece.
-PIECE = 2**20
-_BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
-_CRC32C = {"name": "crc32c"}
-_ABSENT = 2**64 - 1
-# The CRC32C of any bytes followed by their own.
-_RESIDUE = 0x48674BC7
+__all__ = [
+    "METADATA",
+    "Encoding",
+    "as_bytes",
+    "checked_grid",
+    "checksum",
+    "group_metadata",
+    "json_bytes",
+    "padded_pieces",
+]
+
 # Blosc and LZ4 count bytes in 32 bits.
 _LARGEST_COMPRESSED = 2**31 - 2**25
+# The index of a shard is in memory for each read and write of it, and this many chunks make it 16 MiB.
 _LARGEST_SHARD_INDEX = 2**20
+# The size that the planner gives chunks when there are no shards.
 _INNER_CHUNK_BYTES = 2**22
 
 
 @dataclass(frozen=True)
 class Encoding:
+    """An array's shape and type, with the arguments of `store` that decide its layout."""
+
     shape: Shape
     dtype: np.dtype
     chunks: Shape
@@ -41,13 +53,13 @@ class Encoding:
     naming: tuple[str, str] = ("default", "/")
 
     @property
-    def unit(self) -> Shape:
-        """What one file holds."""
+    def file_shape(self) -> Shape:
+        """What one file holds: a shard, or else a chunk."""
         return self.shards or self.chunks
 
     @property
     def grid(self) -> Shape:
-        return tuple(map(ceil_div, self.shape, self.unit))
+        return tuple(map(ceil_div, self.shape, self.file_shape))
 
     @property
     def files(self) -> int:
@@ -61,19 +73,19 @@ class Encoding:
     def stored_bytes(self) -> int:
         """The size of all files before compression, with padding, checksums and indexes."""
         chunks = math.prod(map(ceil_div, self.shape, self.chunks))
-        return chunks * (self.chunk_bytes + 4) + (self.files * self._index_bytes if self.shards else 0)
+        indexes = self.files * self._sharding.index.max_stored if self._sharding else 0
+        return chunks * (self.chunk_bytes + CHECKSUM_BYTES) + indexes
 
-    @property
-    def _chunks_in_shard(self) -> Shape:
-        return tuple(map(operator.floordiv, self.unit, self.chunks))
-
-    @property
-    def _index_bytes(self) -> int:
-        return 16 * math.prod(self._chunks_in_shard) + 4
+    @functools.cached_property
+    def _sharding(self) -> Sharding | None:
+        if not self.shards:
+            return None
+        return Sharding.from_settings(
+            self.shards, self.chunks, sharding_settings(self.chunks, []), "A result"
+        )
 
     def key(self, index: Shape) -> str:
-        name, separator = self.naming
-        return separator.join(map(str, ("c", *index) if name == "default" else index or (0,)))
+        return chunk_key(self.naming, index)
 
     def all_keys(self) -> Iterator[str]:
         return (self.key(self.index_of(number)) for number in range(self.files))
@@ -92,129 +104,47 @@ class Encoding:
         return tuple(reversed(index))
 
     def metadata(self, write_id: str) -> dict[str, Any]:
-        codecs: list[Any] = [_BYTES, *([self.compressor] if self.compressor else []), _CRC32C]
+        codecs = written_codecs(self.compressor)
         if self.shards:
-            inner = {"chunk_shape": list(self.chunks), "codecs": codecs}
-            index = {"index_codecs": [_BYTES, _CRC32C], "index_location": "end"}
-            codecs = [{"name": "sharding_indexed", "configuration": inner | index}]
-        fills = {"b": False, "i": 0, "u": 0, "c": [0.0, 0.0]}
-        return {
-            "zarr_format": 3,
-            "node_type": "array",
-            "shape": list(self.shape),
-            "data_type": self.dtype.name,
-            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(self.unit)}},
-            "chunk_key_encoding": {"name": self.naming[0], "configuration": {"separator": self.naming[1]}},
-            "fill_value": fills.get(self.dtype.kind, 0.0),
-            "codecs": codecs,
-            "attributes": {"ooc": {"format": FORMAT, "id": write_id, "complete": True}},
-        }
+            codecs = [{"name": shard_format.CODEC, "configuration": sharding_settings(self.chunks, codecs)}]
+        fields = array_fields(self.shape, self.dtype, self.file_shape, self.naming, codecs)
+        return fields | {"attributes": own_attributes(write_id, {"complete": True})}
 
-    def units(self, origin: Shape, block: np.ndarray) -> Iterator[tuple[Shape, np.ndarray]]:
-        """The index of each unit in `block`, with its values."""
+    def files_in(self, origin: Shape, block: np.ndarray) -> Iterator[tuple[Shape, np.ndarray]]:
+        """The index of each file that `block` covers, with its values."""
         box = box_at(origin, block.shape)
-        for side, unit, size in zip(box, self.unit, self.shape, strict=True):
-            if side.start % unit or side.stop > size or (side.stop % unit and side.stop != size):
-                raise ValueError(f"The box {box} does not cover whole units of {self.unit} in {self.shape}.")
-        for index, _, in_block in chunks_in(box, self.unit):
+        for side, step, size in zip(box, self.file_shape, self.shape, strict=True):
+            if side.start % step or side.stop > size or (side.stop % step and side.stop != size):
+                raise ValueError(
+                    f"The box {box} does not cover whole units of {self.file_shape} in {self.shape}."
+                )
+        for index, _, in_block in chunks_in(box, self.file_shape):
             yield index, block[in_block] if in_block else block
 
-    def encode(self, values: np.ndarray) -> Iterator[Any]:
-        """One unit's file, as buffers of bytes that are each valid until the next. The last is a checksum."""
-        if not self.shards:
-            yield from self._encode_chunk(values)
-            return
-        index = np.full((*self._chunks_in_shard, 2), _ABSENT, "<u8")
-        end = 0
-        for position, _, part in chunks_in(whole_box(values.shape), self.chunks):
-            start = end
-            for piece in self._encode_chunk(values[part]):
-                end += len(piece)
-                yield piece
-            index[position] = start, end - start
-        yield from _with_checksum([as_bytes(index)])
+    # As the bucket's sink calls them.
+    unit, units = file_shape, files_in
 
-    def _encode_chunk(self, values: np.ndarray) -> Iterator[Any]:
-        if not self.compressor:
-            return _with_checksum(padded_pieces(values, self.chunks, self.dtype))
-        (whole,) = padded_pieces(values, self.chunks, self.dtype, self.chunk_bytes)
-        return _with_checksum([np.frombuffer(encoder(self.compressor)(whole), np.uint8)])
+    def encode(self, values: np.ndarray) -> Iterator[Any]:
+        """One file, as buffers of bytes that are each valid until the next. The last is a checksum."""
+        encode = functools.partial(
+            encode_chunk, shape=self.chunks, dtype=self.dtype, compressor=self.compressor
+        )
+        return self._sharding.encode(values, encode) if self._sharding else encode(values)
 
     def is_intact(self, path: str) -> bool:
-        """Whether every checksum in a unit's file holds."""
-        with open(path, "rb", buffering=0) as file:
-            size = file.seek(0, 2)
-            if not self.shards:
-                return checksum_of(file, [(0, size)]) == _RESIDUE
-            start = size - self._index_bytes
-            if start < 0 or checksum_of(file, [(start, self._index_bytes)]) != _RESIDUE:
+        """Whether every checksum in a file holds."""
+        with LocalPlace(path).open() as blob, open(path, "rb", buffering=0) as file:
+            try:
+                spans = self._sharding.read_index(blob).reshape(-1, 2) if self._sharding else [(0, blob.size)]
+            except CorruptDataError:
                 return False
-            file.seek(start)
-            index = np.frombuffer(file.read(self._index_bytes - 4), "<u8").reshape(-1, 2)
-            return all(checksum_of(file, [(int(a), int(n))]) == _RESIDUE for a, n in index if a != _ABSENT)
+            return all(
+                ends_in_checksum(file, int(start), int(size)) for start, size in spans if start != ABSENT
+            )
 
 
 def group_metadata(write_id: str, facts: Mapping[str, Any]) -> dict[str, Any]:
-    ours = {"format": FORMAT, "id": write_id, **facts}
-    return {"zarr_format": 3, "node_type": "group", "attributes": {"ooc": ours}}
-
-
-def json_bytes(document: Mapping[str, Any]) -> bytes:
-    return json.dumps(document, allow_nan=False).encode() + b"\n"
-
-
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    """The elements in C order as a vector of bytes; a view if they are contiguous."""
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-
-
-def checksum(data: np.ndarray, value: int = 0) -> int:
-    for start in range(0, data.size, PIECE):
-        value = google_crc32c.extend(value, data[start : start + PIECE])
-    return value
-
-
-def checksum_of(file: Any, spans: Iterable[tuple[int, int]]) -> int | None:
-    """The CRC32C of the spans (offset, length) of a file; None if it ends before they do."""
-    value = 0
-    for offset, length in spans:
-        file.seek(offset)
-        while length:
-            if not (piece := file.read(min(length, PIECE))):
-                return None
-            value, length = google_crc32c.extend(value, piece), length - len(piece)
-    return value
-
-
-def _with_checksum(pieces: Iterable[np.ndarray]) -> Iterator[Any]:
-    value = 0
-    for piece in pieces:
-        value = checksum(piece, value)
-        yield piece
-    yield value.to_bytes(4, "little")
-
-
-def padded_pieces(
-    values: np.ndarray, shape: Shape, dtype: np.dtype, limit: int = PIECE
-) -> Iterator[np.ndarray]:
-    """The little-endian bytes of `values`, padded with zeros to `shape`, at most `limit` at a time."""
-    dtype = dtype if np.little_endian else dtype.newbyteorder("<")
-    if values.shape == shape and values.dtype == dtype and values.flags.c_contiguous:
-        data = as_bytes(values)
-        yield from (data[start : start + limit] for start in range(0, data.size, limit))
-        return
-    if not shape:
-        values, shape = values.reshape(1), (1,)
-    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) * dtype.itemsize <= limit)
-    rows = min(shape[axis], limit // (math.prod(shape[axis + 1 :]) * dtype.itemsize))
-    staging = np.empty((*[1] * axis, rows, *shape[axis + 1 :]), dtype)
-    for *outer, row in itertools.product(*map(range, shape[:axis]), range(0, shape[axis], rows)):
-        real = values[(*(slice(i, i + 1) for i in outer), slice(row, row + rows))]
-        piece = staging[(*[slice(None)] * axis, slice(shape[axis] - row))]
-        if real.shape != piece.shape:
-            as_bytes(piece)[...] = 0
-        piece[whole_box(real.shape)] = real
-        yield as_bytes(piece)
+    return {"zarr_format": 3, "node_type": "group", "attributes": own_attributes(write_id, facts)}
 
 
 def checked_grid(

@@ -8,9 +8,11 @@ from contextlib import suppress
 import numpy as np
 
 from ooc.blocks.boxes import Shape
-from ooc.blocks.formats.zarr.encoding import METADATA, Encoding, json_bytes
+from ooc.blocks.formats.zarr.encoding import Encoding
+from ooc.blocks.formats.zarr.metadata import METADATA, json_bytes
 from ooc.blocks.formats.zarr.reader import zarr_reader
 from ooc.blocks.io import durable
+from ooc.blocks.io.checksums import CHECKSUM_BYTES, checksum_bytes
 from ooc.blocks.io.ledger import PARTIAL, LocalSink, Record
 from ooc.blocks.reader import Reader
 from ooc.errors import CorruptDataError
@@ -19,7 +21,7 @@ from ooc.errors import CorruptDataError
 class ZarrSink(LocalSink):
     """The folder has no `zarr.json`, and so does not open, until `finish`."""
 
-    # A unit's number, its file's size, its last checksum, and the file's time of change.
+    # A file's number, size, last checksum and time of change.
     record_length = 4
 
     def __init__(
@@ -27,14 +29,14 @@ class ZarrSink(LocalSink):
     ) -> None:
         super().__init__(path, side, label, lasting)
         self.encoding, self.write_id = encoding, uuid.uuid4().hex
-        self.shape, self.dtype, self.chunk = encoding.shape, encoding.dtype, encoding.unit
+        self.shape, self.dtype, self.chunk = encoding.shape, encoding.dtype, encoding.file_shape
 
     def create(self) -> None:
         with suppress(FileExistsError):
             os.mkdir(self.path)
 
     def write(self, origin: Shape, block: np.ndarray) -> None:
-        for index, values in self.encoding.units(origin, block):
+        for index, values in self.encoding.files_in(origin, block):
             # Renaming a private file keeps two runs of one task from mixing their bytes.
             partial = os.path.join(self.side, uuid.uuid4().hex + PARTIAL)
             try:
@@ -88,8 +90,8 @@ class ZarrSink(LocalSink):
             if (status.st_size, status.st_ctime_ns) == (size, changed):
                 continue
             with open(file, "rb") as stream:
-                stream.seek(size - 4)
-                same = stream.read(5) == last_checksum.to_bytes(4, "little")
+                stream.seek(size - CHECKSUM_BYTES)
+                same = stream.read(CHECKSUM_BYTES + 1) == checksum_bytes(last_checksum)
             if not (same and self.encoding.is_intact(file)):
                 return f"the finished chunk {key} is damaged"
         return None

@@ -1,6 +1,6 @@
-"""Find the metadata of Zarr v2 and v3 arrays and groups, and reduce it to what reading needs."""
+"""The metadata of Zarr: find and parse that of v2 and v3, and write that of v3."""
 
-import math
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,13 +9,16 @@ import numpy as np
 
 from ooc.blocks.boxes import Shape
 from ooc.blocks.dtypes import BFLOAT16, SUPPORTED, checked_dtype
+from ooc.blocks.formats.zarr import shards
 from ooc.blocks.formats.zarr.codecs import Pipeline, named
+from ooc.blocks.formats.zarr.facts import check_format, own_facts
+from ooc.blocks.formats.zarr.shards import Sharding
 from ooc.blocks.io.limits import MalformedError, checked_shape, read_json
 from ooc.blocks.io.places import Place, Version
 
-FORMAT = 1
-FILENAMES = ("zarr.json", ".zarray", ".zgroup")
-_MAX_INNER_CHUNKS = 2**24
+METADATA = "zarr.json"
+FILENAMES = (METADATA, ".zarray", ".zgroup")
+_DEFAULT_SEPARATORS = {"default": "/", "v2": "."}
 _MAX_DEPTH = 32
 _DTYPES = {dtype.name: dtype for dtype in SUPPORTED}
 _ARRAY_FIELDS = {
@@ -34,11 +37,10 @@ class Document(NamedTuple):
         return self.filename == ".zgroup" or self.fields.get("node_type") == "group"
 
 
-@dataclass(frozen=True)
-class Sharding:
-    shape: Shape
-    index_first: bool
-    index: Pipeline
+def chunk_key(naming: tuple[str, str], index: Shape) -> str:
+    """The name of a chunk's or shard's file. `naming` is the name and separator of `chunk_key_encoding`."""
+    name, separator = naming
+    return separator.join(map(str, ("c", *index) if name == "default" else index or (0,)))
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,7 @@ class Spec:
     chunks: Shape
     # The bytes of one native element, so that specs with a NaN fill compare equal.
     fill: bytes
-    prefix: str
-    separator: str
+    naming: tuple[str, str]
     pipeline: Pipeline
     sharding: Sharding | None
     # The id of the write, if ooc made this store.
@@ -59,10 +60,7 @@ class Spec:
     complete: bool
 
     def key(self, index: Shape) -> str:
-        if not index:
-            return self.prefix or "0"
-        numbers = self.separator.join(map(str, index))
-        return f"{self.prefix}{self.separator}{numbers}" if self.prefix else numbers
+        return chunk_key(self.naming, index)
 
 
 def find_document(place: Place) -> Document | None:
@@ -77,19 +75,12 @@ def find_document(place: Place) -> Document | None:
 
 def attributes(place: Place, document: Document) -> Mapping[str, Any]:
     found = document.fields.get("attributes")
-    if document.filename != "zarr.json":
+    if document.filename != METADATA:
         try:
             found = read_json(place.child(".zattrs"))
         except FileNotFoundError:
             found = None
     return found if isinstance(found, dict) else {}
-
-
-def own_facts(fields: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The attribute "ooc" of v3 metadata; empty if someone else wrote the store."""
-    found = fields.get("attributes")
-    facts = found.get("ooc") if isinstance(found, dict) else None
-    return facts if isinstance(facts, dict) else {}
 
 
 def array_keys(group: Place, document: Document, depth: int = 0) -> Iterator[str]:
@@ -113,7 +104,7 @@ def array_keys(group: Place, document: Document, depth: int = 0) -> Iterator[str
 
 def _consolidated_keys(group: Place, document: Document) -> list[str]:
     try:
-        if document.filename == "zarr.json":
+        if document.filename == METADATA:
             members = document.fields["consolidated_metadata"]["metadata"]
             return sorted(key for key, fields in members.items() if fields["node_type"] == "array")
         members = read_json(group.child(".zmetadata"))["metadata"]
@@ -124,13 +115,29 @@ def _consolidated_keys(group: Place, document: Document) -> list[str]:
         ) from None
 
 
+def array_fields(
+    shape: Shape, dtype: np.dtype, file_shape: Shape, naming: tuple[str, str], codecs: list[Any]
+) -> dict[str, Any]:
+    """The v3 metadata of an array with the fill value 0. `file_shape` is its chunk's, or its shard's."""
+    fills = {"b": False, "i": 0, "u": 0, "c": [0.0, 0.0]}
+    return {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(shape),
+        "data_type": dtype.name,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(file_shape)}},
+        "chunk_key_encoding": {"name": naming[0], "configuration": {"separator": naming[1]}},
+        "fill_value": fills.get(dtype.kind, 0.0),
+        "codecs": codecs,
+    }
+
+
+def json_bytes(fields: Mapping[str, Any]) -> bytes:
+    return json.dumps(fields, allow_nan=False).encode() + b"\n"
+
+
 def parse_spec(fields: Mapping[str, Any], name: str) -> Spec:
-    facts = own_facts(fields)
-    if facts.get("format", FORMAT) != FORMAT:
-        raise ValueError(
-            f"{name} is in ooc's format {facts['format']!r}, and this release reads format {FORMAT}. "
-            "Upgrade to a newer ooc."
-        )
+    check_format(own_facts(fields), name)
     version = fields.get("zarr_format")
     if version not in (2, 3):
         raise MalformedError(f"{name} has zarr_format {version!r}; ooc reads Zarr versions 2 and 3.")
@@ -144,7 +151,7 @@ def parse_spec(fields: Mapping[str, Any], name: str) -> Spec:
         chunks = _chunk_shape(fields["chunks"], shape, dtype, name)
         separator = _separator(fields.get("dimension_separator") or ".")
         pipeline = Pipeline.from_v2(fields, chunks, dtype, name)
-        return Spec(shape, native, chunks, fill, "", separator, pipeline, None, None, False)
+        return Spec(shape, native, chunks, fill, ("v2", separator), pipeline, None, None, False)
     except MalformedError:
         raise
     except NotImplementedError as error:
@@ -165,25 +172,17 @@ def _parse_v3(fields: Mapping[str, Any], shape: Shape, dtype: np.dtype, fill: by
         raise NotImplementedError(f"a {grid!r} chunk grid")
     chunks = _chunk_shape(settings["chunk_shape"], shape, dtype, name)
     encoding, settings = named(fields["chunk_key_encoding"])
-    prefix, default = {"default": ("c", "/"), "v2": ("", ".")}[encoding]
-    separator = _separator(settings.get("separator", default))
+    naming = encoding, _separator(settings.get("separator", _DEFAULT_SEPARATORS[encoding]))
     codecs, sharding = fields["codecs"], None
     first, settings = named(codecs[0])
-    if first == "sharding_indexed" and len(codecs) == 1:
+    if first == shards.CODEC and len(codecs) == 1:
         shard, chunks = chunks, _chunk_shape(settings["chunk_shape"], shape, dtype, name)
-        counts = tuple(outer // inner for outer, inner in zip(shard, chunks, strict=True))
-        if any(a % b for a, b in zip(shard, chunks, strict=True)) or math.prod(counts) > _MAX_INNER_CHUNKS:
-            raise ValueError(f"shards of {shard} cannot be cut into chunks of {chunks}")
-        index = Pipeline.from_v3(settings["index_codecs"], (*counts, 2), np.dtype(np.uint64), 0, name)
-        if not index.raw:
-            raise ValueError("the shard index has no fixed size")
-        index_first = {"start": True, "end": False}[settings.get("index_location", "end")]
-        codecs, sharding = settings["codecs"], Sharding(shard, index_first, index)
+        codecs, sharding = settings["codecs"], Sharding.from_settings(shard, chunks, settings, name)
     pipeline = Pipeline.from_v3(codecs, chunks, dtype, fields.get("fill_value"), name)
     facts = own_facts(fields)
     write_id = str(facts["id"]) if "id" in facts else None
     complete = bool(facts.get("complete"))
-    return Spec(shape, dtype, chunks, fill, prefix, separator, pipeline, sharding, write_id, complete)
+    return Spec(shape, dtype, chunks, fill, naming, pipeline, sharding, write_id, complete)
 
 
 def _dtype(given: Any, version: int, name: str) -> np.dtype:

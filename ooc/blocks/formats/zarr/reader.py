@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 
 from ooc.blocks.boxes import Box, Shape, ceil_div, chunks_in
-from ooc.blocks.formats.zarr.metadata import Document, Spec, find_document, own_facts, parse_spec
+from ooc.blocks.formats.zarr.facts import own_facts
+from ooc.blocks.formats.zarr.metadata import Document, Spec, find_document, parse_spec
+from ooc.blocks.formats.zarr.shards import ABSENT
+from ooc.blocks.io.checksums import CHECKSUM_BYTES, checksum_bytes
 from ooc.blocks.io.limits import MalformedError
 from ooc.blocks.io.places import REQUESTS_AT_ONCE, Blob, LocalPlace, Place, changed_error, place_of
 from ooc.blocks.io.remote import Remote
@@ -19,9 +22,8 @@ from ooc.blocks.io.strided import PIECE, c_strides, read_box, read_box_and_check
 from ooc.blocks.reader import Layout, Reader
 from ooc.errors import CorruptDataError
 
-_ABSENT = 2**64 - 1
 # Up to this size, an uncompressed chunk that is not a local file comes in one request.
-_FETCH_WHOLE = 2**25
+_ONE_REQUEST_BYTES = 2**25
 _PAGE_BITS = 4096
 MISSING_ADVICE = (
     "ooc wrote every chunk, so restore what is missing or store the array again. Writing fill values through "
@@ -50,11 +52,11 @@ class ZarrReader(Reader):
         self._strides = c_strides(pipeline.shape, self.dtype.itemsize)
         self._grid_strides = c_strides(list(map(ceil_div, spec.shape, spec.chunks)), 1)
         self._local = isinstance(place, LocalPlace)
-        self._in_place = pipeline.raw and (self._local or pipeline.nbytes > _FETCH_WHOLE)
+        self._in_place = pipeline.raw and (self._local or pipeline.nbytes > _ONE_REQUEST_BYTES)
         if not self._in_place:
             self._spare = pipeline.workspace
         elif not self._local:
-            self._spare = _FETCH_WHOLE
+            self._spare = _ONE_REQUEST_BYTES
         elif pipeline.steps:
             self._spare = min(max(pipeline.nbytes // 32, 128), pipeline.nbytes, PIECE)
         else:
@@ -145,10 +147,11 @@ class ZarrReader(Reader):
 
     def _read_shard(self, shard: Shape, box: Box, out: np.ndarray) -> None:
         spec, file = self.spec, self.place.child(self.spec.key(shard))
+        assert spec.sharding is not None
         with contextlib.ExitStack() as stack:
             try:
                 blob = stack.enter_context(file.open())
-                table = self._shard_index(blob)
+                table = spec.sharding.read_index(blob)
             except FileNotFoundError:
                 self._absent(f"Shard {file.name}", out)
                 return
@@ -158,7 +161,7 @@ class ZarrReader(Reader):
                 inner, in_chunk, in_box = part
                 name, target = f"Chunk {inner} of shard {file.name}", view_of(out, in_box)
                 offset, length = table[inner].tolist()
-                if offset == length == _ABSENT:
+                if offset == length == ABSENT:
                     self._absent(name, target)
                 elif offset + length > size or length > spec.pipeline.max_stored:
                     raise CorruptDataError(
@@ -169,16 +172,6 @@ class ZarrReader(Reader):
                     self._read_stored(blob, (offset, length), index, in_chunk, target, name)
 
             self._each(read_chunk, chunks_in(box, spec.chunks), out)
-
-    def _shard_index(self, blob: Blob) -> np.ndarray:
-        sharding = self.spec.sharding
-        assert sharding is not None
-        codec = sharding.index
-        if blob.size < codec.max_stored:
-            raise CorruptDataError(f"Shard {blob.name} is truncated: it is shorter than its index.")
-        data = np.empty(codec.max_stored, np.uint8)
-        blob.read_into(0 if sharding.index_first else blob.size - len(data), data)
-        return codec.decode(data, f"The index of shard {blob.name}").transpose(np.argsort(codec.order))
 
     def _absent(self, name: str, out: np.ndarray) -> None:
         if self.spec.complete:
@@ -216,7 +209,7 @@ class ZarrReader(Reader):
             due = not seen or out.size == math.prod(sides)
         if due:
             found = read_box_and_checksum(blob, offset, pipeline.shape, box, out, self._spare)
-            if found.to_bytes(4, "little") != blob.read(offset + pipeline.nbytes, 4):
+            if checksum_bytes(found) != blob.read(offset + pipeline.nbytes, CHECKSUM_BYTES):
                 raise CorruptDataError(f"{name} is damaged: its CRC32C checksum does not match.")
             # Threads that race here can only lose a mark, and so check a chunk again.
             checked.setdefault(page, bytearray(_PAGE_BITS // 8))[bit // 8] |= 1 << bit % 8
