@@ -1,13 +1,17 @@
-"""The README and the manual: their examples run, and their links lead somewhere."""
+"""The README and the manual: their examples run, their links lead somewhere, and they list every call."""
 
+import functools
 import re
 import subprocess
 import sys
 import textwrap
 from urllib.parse import unquote
 
+import numpy as np
 import pytest
 
+import ooc
+from tests.support import public_calls
 from tests.support.folders import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -71,6 +75,65 @@ def test_relative_links_lead_somewhere(page):
 def test_the_readme_links_every_page():
     linked = {link.partition("#")[0] for link in links(PAGES[0])}
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in linked] == []
+
+
+def names_in(page):
+    """The names in a page's inline code, as `ooc.save` in "`ooc.save(path, tree)`"."""
+    prose = FENCED.sub("", (ROOT / "docs" / page).read_text("utf-8"))
+    return set(re.findall(r"`([\w.]+)(?:\([^`]*\))?`", prose))
+
+
+def test_the_reference_lists_every_public_call():
+    listed = names_in("reference.md")
+    # NumPy's twins stand on the two pages that the reference links for them, some only by their family.
+    twins = names_in("numpy.md") | names_in("reductions.md")
+    twins |= {name for name in dir(np) if isinstance(getattr(np, name), np.ufunc)}
+    twins |= {form for name in twins for form in (f"nan{name}", f"{name}_like")} | {"atleast_2d"}
+    twins &= set(dir(np)) - public_calls.NOT_NUMPYS
+
+    def is_listed(name):
+        owner, _, last = name.rpartition(".")
+        if owner == "ooc":
+            return name in listed or last in twins
+        return bool({name, last, f"x.{last}"} & listed)
+
+    names = [*public_calls.functions_and_classes(), *public_calls.members(ooc.Array)]
+    names += public_calls.members(ooc.random.Generator)
+    assert [name for name in names if not is_listed(name)] == []
+
+
+def test_the_reference_names_no_call_that_is_gone():
+    named = [name.split(".")[1:] for name in names_in("reference.md") if name.startswith("ooc.")]
+    assert ["save"] in named
+    for path in named:
+        functools.reduce(getattr, path, ooc)
+
+
+def plan_columns(text):
+    """A printed plan as its first line and {heading: cells}."""
+    summary, *rows = text.strip().splitlines()
+    cells = (re.split(r" {2,}", row) for row in rows)
+    return summary, {column[0]: list(column[1:]) for column in zip(*cells, strict=True)}
+
+
+def test_the_sample_of_explain_is_true(tmp_path, monkeypatch, capsys):
+    page = (ROOT / "docs" / "concepts.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    exec(examples(page), {})
+    summary, printed = plan_columns(capsys.readouterr().out.replace(f"{tmp_path}/", ""))
+    shown_summary, shown = plan_columns(next(b[3] for b in FENCED.finditer(page) if b[2] == "text"))
+
+    # Tiles, panels and routes depend on the processor, and so do the bytes that the product reads.
+    def without_amounts(text):
+        return re.sub(r"(reads|peaks at) \S+", r"\1", text)
+
+    assert without_amounts(summary) == without_amounts(shown_summary)
+    assert list(printed) == list(shown)
+    assert set(shown) <= names_in("concepts.md")
+    for heading in ("stage", "loops", "written", "inputs"):
+        assert printed[heading] == shown[heading]
+    assert printed["read"][1:] == shown["read"][1:]
+    assert [work.split()[0] for work in printed["work"]] == [work.split()[0] for work in shown["work"]]
 
 
 def test_a_faulty_page_is_caught(tmp_path):

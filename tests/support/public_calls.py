@@ -14,6 +14,8 @@ from ooc.scheduler.plan import Plan
 NAMESPACES = (ooc, ooc.linalg, ooc.random, ooc.genomics)
 # No namespace exports these classes: users get their instances from calls.
 RETURNED = (Components, Genotypes, Operator, Plan, Recorder, Table)
+# NumPy has these names too, for other things.
+NOT_NUMPYS = {"load", "memmap", "save"}
 
 
 def _is_ours(value):
