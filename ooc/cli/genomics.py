@@ -14,8 +14,7 @@ from typing import Any
 
 import ooc
 from ooc.blocks.io import durable
-
-Facts = dict[str, Any]
+from ooc.cli.printing import Facts
 
 
 def add_commands(subparsers: Any, common: argparse.ArgumentParser) -> None:

@@ -15,7 +15,8 @@ _SHAPES = ("shape", "chunks", "shards")
 _AMOUNTS = ("nbytes", "bytes_read", "bytes_written", "bytes_freed", "peak_memory", "budget")
 # What the library raises on purpose, with a message that stands by itself.
 _EXPECTED = (OSError, ValueError, TypeError, MemoryError, ImportError, NotImplementedError)
-# The library's errors name Python's arguments. A space before each keeps this out of paths.
+# The library's errors name Python's arguments, which become flags here. A pattern matches only at the start
+# of a word, so that a path such as runs/memory='a' stays as it is.
 _AS_FLAGS = (
     (r"overwrite=True", "--overwrite"),
     (r"""(memory|device|executor|scratch|compressor|key)=(["'])(.*?)\2""", r"--\1 \3"),
@@ -33,7 +34,7 @@ def _plain(value: Any) -> Any:
 
 
 def as_text(facts: Facts) -> str:
-    """A line for each fact. Text of several lines, and lists of records, follow as they are and as tables."""
+    """A line for each fact. Text of several lines follows as it is, and a list of records in columns."""
     pairs, blocks = [], []
     for name, value in facts.items():
         if isinstance(value, str) and "\n" in value:
@@ -41,13 +42,13 @@ def as_text(facts: Facts) -> str:
         elif isinstance(value, list) and value and isinstance(value[0], Mapping):
             columns = list(dict.fromkeys(column for record in value for column in record))
             rows = [[_shown(column, record.get(column)) for column in columns] for record in value]
-            blocks.append(_table([columns, *rows]))
+            blocks.append(_aligned([columns, *rows]))
         elif value is not None:
             pairs.append([name.replace("_", " "), _shown(name, value)])
-    return "\n\n".join(filter(None, [_table(pairs), *blocks]))
+    return "\n\n".join(filter(None, [_aligned(pairs), *blocks]))
 
 
-def _table(rows: list[list[str]]) -> str:
+def _aligned(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 

@@ -22,8 +22,11 @@ from numpy.typing import DTypeLike
 from ooc.genomics.io.text import MISSING, Line, TableHeader, canonical, filled_lines, find_header
 
 TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+# Each call of pandas' parser has a fixed cost, and each parser's batch is in memory several times over, so
+# batches are a few megabytes and parsers few (benchmark: score).
 _BATCH_CHARACTERS = 2**22
 _PARSERS = min(os.cpu_count() or 1, 4)
+# A file is read once, so columns of words have to be told from its first rows alone.
 _FIRST_ROWS = 100
 _COMMA_NUMBER = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?")
 _GROUPED_WITH_POINT = re.compile(r"[-+]?\d{1,3}(,\d{3})+\.\d+")

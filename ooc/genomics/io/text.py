@@ -22,7 +22,9 @@ MISSING = frozenset(("", ".", "-", "--", "?", "na", "n/a", "n.a.", "#n/a", "#na"
 # None stands for any run of blanks.
 _DELIMITERS = ("\t", ";", ",", "|", None)
 _BLANK = ' \t\n\x1a\xa0,;|"\ufeff'
-_HEAD_LINES = 2000
+# The header is sought in the first lines only, since they are held in memory meanwhile. Comments above it can
+# be many, as when a VCF's are kept, but titles that are not marked as comments are few.
+_HEAD_LINES, _TITLE_LINES = 2000, 50
 _WORD = re.compile(r'"([^"]*)"(?!\S)|(\S+)')
 _NUMBER = re.compile(r"[-+\u2212]?(\d[\d.,]*|[.,]\d+)([eE][-+]?\d+)?")
 
@@ -141,7 +143,7 @@ def _named_header(head: list[Line], has_keys: Callable[[set[str]], bool]) -> Tab
                 best, best_rank = header, rank
         if best and all(best_rank) and not is_comment(line):
             break
-        if not is_comment(line) and i > 50:
+        if not is_comment(line) and i > _TITLE_LINES:
             break
     return best
 
