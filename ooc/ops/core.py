@@ -19,6 +19,7 @@ from ooc.blocks.dtypes import checked_dtype
 from ooc.blocks.memory import MemoryReader
 from ooc.graph import Node
 from ooc.kernel import Elementwise
+from ooc.ops.sealing import sealed
 
 # A node, a scalar, a nested list, or an array of another library.
 Operand = Any
@@ -113,12 +114,16 @@ def elementwise(kernel: Elementwise, operands: Sequence[Node], dtype: DTypeLike)
 @dataclass(frozen=True)
 class Cast(Elementwise):
     dtype: np.dtype
+    # False under `ooc.jit`, where the answer is what XLA makes of the program.
+    seals: bool = True
 
     def __call__(self, *operands: jax.Array) -> jax.Array:
         (x,) = operands
         if self.dtype.kind == "b":
             return x != 0
-        return (x.real if x.dtype.kind == "c" and self.dtype.kind != "c" else x).astype(self.dtype)
+        result = (x.real if x.dtype.kind == "c" and self.dtype.kind != "c" else x).astype(self.dtype)
+        # Of all casts, only that of a mask lets XLA rewrite the arithmetic that follows.
+        return sealed(result) if x.dtype == bool and self.seals else result
 
 
 def cast(x: Node, dtype: DTypeLike) -> Node:

@@ -13,8 +13,10 @@ from numpy.typing import DTypeLike
 
 from ooc import graph
 from ooc.blocks.dtypes import checked_dtype, is_inexact
-from ooc.graph import Node
+from ooc.graph import Apply, Node, Source
+from ooc.kernel import Fold
 from ooc.ops.core import (
+    Cast,
     Operand,
     as_node,
     as_type,
@@ -26,6 +28,9 @@ from ooc.ops.core import (
     result_type,
 )
 from ooc.ops.ufuncs import COMPARISONS, FORMULAS, Power, Ufunc
+
+# No rule of the compiler changes a value by merging one of these with the operation that follows.
+_INERT = ("absolute", "add", "maximum", "minimum", "negative", "subtract", "where")
 
 
 def ufunc(
@@ -46,8 +51,28 @@ def ufunc(
     nodes = [as_type(x, wanted) for x, wanted in zip(given, loop, strict=False)]
     if name == "power" and (cheaper := _fixed_power(nodes[0], nodes[1], operands[1])) is not None:
         return cheaper
-    results = [elementwise(Ufunc(name, out, i), nodes, out) for i, out in enumerate(loop[function.nin :])]
+    results = [
+        elementwise(Ufunc(name, out, i, _seals(nodes)), nodes, out)
+        for i, out in enumerate(loop[function.nin :])
+    ]
     return results[0] if function.nout == 1 else tuple(results)
+
+
+def _seals(operands: Sequence[Node]) -> tuple[int, ...]:
+    """Which operands the compiler could merge with the function that takes them. See `sealing`."""
+    return tuple(place for place, x in enumerate(operands) if _could_merge(x))
+
+
+def _could_merge(x: Node) -> bool:
+    x = graph.unmove(x)[0]
+    # XLA drops pairs of casts, and then sees what made their operand.
+    while isinstance(x, Apply) and isinstance(x.kernel, Cast):
+        x = graph.unmove(x.operands[0])[0]
+    if isinstance(x, Source) or not is_inexact(x.dtype):
+        return False
+    kernel = x.kernel if isinstance(x, Apply) else None
+    # A fold seals its own result, which is often far smaller than what it is broadcast to.
+    return not (isinstance(kernel, Fold) or (isinstance(kernel, Ufunc) and kernel.function in _INERT))
 
 
 @lru_cache(maxsize=4096)
@@ -85,12 +110,12 @@ def _fixed_power(base: Node, exponent: Node, given: Operand) -> Node | None:
     if value == 0.5:
         return _formula("sqrt", [base], base.dtype)
     if value in (-1, 0, 1, 2, 3, 4):
-        return elementwise(Power(int(value.real)), [base], base.dtype)
+        return elementwise(Power(int(value.real), _seals([base])), [base], base.dtype)
     return None
 
 
 def _formula(name: str, operands: Sequence[Node], dtype: DTypeLike) -> Node:
-    return elementwise(Ufunc(name, np.dtype(dtype)), operands, dtype)
+    return elementwise(Ufunc(name, np.dtype(dtype), seals=_seals(operands)), operands, dtype)
 
 
 def astype(

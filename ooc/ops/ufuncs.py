@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from ooc.blocks.dtypes import is_inexact
 from ooc.kernel import Elementwise
+from ooc.ops.sealing import divide, nearest_quotient, sealed, sealed_at
 
 COMPARISONS = {
     "equal": operator.eq,
@@ -46,29 +47,11 @@ def _extreme(name: str, nan_wins: bool) -> Callable[[Array, Array], Array]:
 
     def formula(x: Array, y: Array) -> Array:
         if not is_inexact(x.dtype) or (nan_wins and x.dtype.kind != "c"):
-            return plain(x, y)
+            # The seal keeps it from the CPU's library for sums, where some releases drop NaN.
+            return sealed(plain(x, y))
         return jnp.where(wins(x, y) | jnp.isnan(x if nan_wins else y), x, y)
 
     return formula
-
-
-def _rounded_quotient(x: Array, y: Array) -> Array:
-    """`x / y` to the nearest number, which a GPU's float32 division misses by a unit or two."""
-
-    def in_float64(x: Array, y: Array) -> Array:
-        # The compiler would narrow a plain division again. This is still too close to round otherwise.
-        return (x.astype(np.float64) * (1 / y.astype(np.float64))).astype(np.float32)
-
-    return lax.platform_dependent(x, y, cuda=in_float64, default=lax.div) if x.dtype == np.float32 else x / y
-
-
-def _divide(x: Array, y: Array) -> Array:
-    if x.dtype.kind == "c":
-        return x / y
-    # Neither choice changes a value. They keep XLA from multiplying by the reciprocal of a repeated
-    # divisor, and from turning a / b / c into a / (b * c): both round differently and can overflow.
-    quotient = _rounded_quotient(x, jnp.where(jnp.isnan(x), x, y))
-    return jnp.where(jnp.isnan(quotient), np.nan, quotient)
 
 
 def _hyperbolic(function: Callable[[Array], Array], odd: bool) -> Callable[[Array], Array]:
@@ -89,10 +72,11 @@ def _divmod(x: Array, y: Array) -> tuple[Array, Array]:
         return jnp.where(y == 0, 0, x // y), x % y
     rest = lax.rem(x, y)
     wrong_side = (rest != 0) & ((y < 0) != (rest < 0))
-    quotient = jnp.round((x - rest) / y) - wrong_side.astype(x.dtype)
-    quotient = jnp.where(quotient == 0, jnp.copysign(quotient, x / y), quotient)
+    quotient = jnp.round(divide(x - rest, y)) - wrong_side.astype(x.dtype)
+    ratio = divide(x, y)
+    quotient = jnp.where(quotient == 0, jnp.copysign(quotient, ratio), quotient)
     rest = jnp.where(wrong_side, rest + y, jnp.where(rest == 0, jnp.copysign(rest, y), rest))
-    return jnp.where(y == 0, x / y, quotient), rest
+    return jnp.where(y == 0, ratio, quotient), rest
 
 
 def _power_of_two(exponent: Array, dtype: np.dtype) -> Array:
@@ -122,7 +106,7 @@ def _power(x: Array, y: Array) -> Array:
 
 
 def _reciprocal(x: Array) -> Array:
-    return _rounded_quotient(jnp.ones_like(x), x) if is_inexact(x.dtype) else jnp.where(abs(x) == 1, x, 0)
+    return nearest_quotient(jnp.ones_like(x), x) if is_inexact(x.dtype) else jnp.where(abs(x) == 1, x, 0)
 
 
 def _sign(x: Array) -> Array:
@@ -171,8 +155,8 @@ def _lcm(x: Array, y: Array) -> Array:
 
 
 def _modf(x: Array) -> tuple[Array, Array]:
-    whole = jnp.trunc(x)
-    return jnp.copysign(jnp.where(jnp.isinf(x), 0, x - whole), x), whole
+    integral = jnp.trunc(x)
+    return jnp.copysign(jnp.where(jnp.isinf(x), 0, x - integral), x), integral
 
 
 def _ldexp(x: Array, exponent: Array) -> Array:
@@ -212,7 +196,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
     "complex": lax.complex,
     "cosh": _hyperbolic(jnp.cosh, odd=False),
-    "divide": _divide,
+    "divide": divide,
     "divmod": _divmod,
     "exp2": _exp2,
     "float_power": _power,
@@ -276,12 +260,15 @@ class Ufunc(Elementwise):
     dtype: np.dtype
     # Which result, for the functions with two.
     output: int = 0
+    # The operands that go through `sealed`.
+    seals: tuple[int, ...] = ()
 
     @property
     def name(self) -> str:
         return self.function
 
     def __call__(self, *operands: jax.Array) -> jax.Array:
+        operands = tuple(sealed_at(operands, self.seals))
         if self.function not in ("nextafter", "spacing", "where"):
             operands = tuple(map(_widened, operands))
         result = FORMULAS[self.function](*operands)
@@ -295,10 +282,10 @@ class Power(Elementwise):
     """A fixed whole power, by multiplication."""
 
     exponent: int
+    seals: tuple[int, ...] = ()
 
     def __call__(self, *operands: jax.Array) -> jax.Array:
-        (x,) = operands
+        (x,) = sealed_at(operands, self.seals)
         wide = _widened(x)
-        return (_reciprocal(wide) if self.exponent == -1 else lax.integer_pow(wide, self.exponent)).astype(
-            x.dtype
-        )
+        power = _reciprocal(wide) if self.exponent == -1 else lax.integer_pow(wide, self.exponent)
+        return power.astype(x.dtype)

@@ -82,6 +82,8 @@ def _convert(equation: Equation, x: Node) -> Node:
     if is_inexact(x.dtype) and dtype.kind in "iu":
         # `cast` leaves constants to NumPy, which treats NaN and overflow in another way.
         return each(Cast(dtype), [x], dtype)
+    if x.dtype == bool and is_inexact(dtype):
+        return each(Cast(dtype, seals=False), [x], dtype)
     inner, axes = graph.unview(x)
     return graph.view(cast(inner, dtype), axes, x.shape)
 

@@ -18,6 +18,7 @@ from ooc.ops.core import Operand, as_node, holds_nodes
 from ooc.ops.ordering.sorting import comparisons, sorted_along
 from ooc.ops.reductions.folds import elements
 from ooc.ops.reductions.functions import Axes, kept_axes, named, reduced_axes, refuse_out
+from ooc.ops.sealing import plus_zero, sealed
 from ooc.work import Work
 
 # Hyndman and Fan's alpha and beta.
@@ -86,10 +87,12 @@ class Quantile(Map):
             wide = np.complex128 if x.dtype.kind == "c" else np.float64
             low, high = result.astype(wide), at(position + 1).astype(wide)
             if self.method == "median":
-                result = jnp.where(weight > 0, (low + high) / 2, low)
+                result = plus_zero(jnp.where(weight > 0, (low + high) / 2, low))
             else:
                 gap = high - low
-                result = jnp.where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
+                result = jnp.where(
+                    weight < 0.5, low + sealed(gap * weight), high - sealed(gap * (1 - weight))
+                )
         if is_inexact(x.dtype) and not self.skip_nan:
             result = jnp.where(missing > 0, np.nan, result)
         return jnp.moveaxis(result.astype(self.dtype), -1, 0)
@@ -122,7 +125,7 @@ def _medians(name: str, skip_nan: bool, summary: str) -> Any:
     return named(function, name, summary)
 
 
-def _fractions(name: str, whole: int, skip_nan: bool, summary: str) -> Any:
+def _fractions(name: str, full_scale: int, skip_nan: bool, summary: str) -> Any:
     def function(
         a: Operand,
         q: Any,
@@ -140,7 +143,7 @@ def _fractions(name: str, whole: int, skip_nan: bool, summary: str) -> Any:
         sample = np.ones(2, np.float32 if x.dtype == BFLOAT16 else x.dtype)
         dtype = np.asarray(getattr(np, name)(sample, q, method=method)).dtype
         kernel = Quantile(method, skip_nan, x.dtype if dtype == sample.dtype else dtype)
-        return _quantiles(x, np.asarray(np.asarray(q, np.float64) / whole), axis, keepdims, kernel)
+        return _quantiles(x, np.asarray(np.asarray(q, np.float64) / full_scale), axis, keepdims, kernel)
 
     return named(function, name, summary)
 

@@ -20,6 +20,7 @@ from ooc.ops.movement import rearranging
 from ooc.ops.products.contract import Contract, contract
 from ooc.ops.reductions import functions as reductions
 from ooc.ops.reductions.functions import Type, refuse_out
+from ooc.ops.ufuncs import Ufunc
 
 Labels = Sequence[Hashable]
 # Regrouping changes rounding and may lose a product that is shared, so it has to save this factor.
@@ -176,17 +177,23 @@ def _product(
     terms = [_diagonals(term) for term in terms]
     terms = [_summed(t, set(wanted_by(terms[:i] + terms[i + 1 :])), dtype) for i, t in enumerate(terms)]
     for step in _order(terms, result):
-        made, *rest = (terms[i] for i in sorted(step))
+        joined, *rest = (terms[i] for i in sorted(step))
         terms = [term for i, term in enumerate(terms) if i not in step]
         while rest:
             other = rest.pop(0)
             needed = wanted_by(terms + rest)
             if is_inexact(dtype) and dtype.itemsize >= 4:
-                made = _regrouped(made, other, needed, dtype, set())
+                joined = _regrouped(joined, other, needed, dtype, set())
             else:
-                made = _pair(made, other, needed, dtype)
-        terms.append(made)
-    return cast(terms[0].arranged(result), dtype)
+                joined = _pair(joined, other, needed, dtype)
+        terms.append(joined)
+    product = cast(terms[0].arranged(result), dtype)
+    inner = graph.unview(product)[0]
+    only_multiplied = len(operands) > 1 and isinstance(inner, Apply) and isinstance(inner.kernel, Ufunc)
+    if only_multiplied and is_inexact(dtype) and name != "outer" and all(x.ndim for x in operands):
+        # NumPy adds even a single term to 0, which turns -0 into 0.
+        return ufunc(np.add, product, graph.constant(0, dtype))
+    return product
 
 
 def _require_equal(name: str, a: Node, a_axis: int, b: Node, b_axis: int) -> None:

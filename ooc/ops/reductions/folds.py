@@ -14,10 +14,16 @@ from jax import lax
 
 from ooc.blocks.dtypes import is_inexact
 from ooc.kernel import Fold, State, Tile
+from ooc.ops.sealing import divide, plus_zero, sealed
 from ooc.work import Work
 
+# Rows in one turn of our own loop, which the benchmark `moments` runs.
 _UNROLL = 8
+# Terms in one block of a joint sum: short enough to be unrolled, and a whole number of vector registers.
 _BLOCK = 32
+# XLA adds up a tile of this many elements itself, and would fuse a product into the addition unrounded. A
+# larger one goes to the CPU's library, which does not, and which a seal would slow.
+_MOST_IN_XLAS_OWN_SUM = 4096
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
@@ -67,6 +73,8 @@ def _sums(
     `terms` gets the tile or some rows of it, with all its axes.
     """
     x, *masks = operands
+    if tile.platform != "cpu" or elements(tile) <= _MOST_IN_XLAS_OWN_SUM:
+        x = sealed(x)
     axes = tile.folded_axes()
     masks = [tile.align(mask, tile.labels[1], tile.labels[0]) for mask in masks]
     if any(tile.labels[0][axis] in tile.extents for axis in axes):
@@ -122,7 +130,8 @@ def _add_compensated(first: State, second: State) -> State:
 
 def _rounded(state: State) -> jax.Array:
     # Past an infinity the correction is NaN.
-    return jnp.where(jnp.isfinite(state[1]), state[0] + state[1], state[0]) if len(state) > 1 else state[0]
+    total = jnp.where(jnp.isfinite(state[1]), state[0] + state[1], state[0]) if len(state) > 1 else state[0]
+    return plus_zero(total)
 
 
 def _zero_sum(tile: Tile, wide: np.dtype, result: np.dtype) -> State:
@@ -131,7 +140,9 @@ def _zero_sum(tile: Tile, wide: np.dtype, result: np.dtype) -> State:
 
 
 def _divide(x: jax.Array, count: jax.Array) -> jax.Array:
-    return lax.complex(x.real / count, x.imag / count) if x.dtype.kind == "c" else x / count
+    if x.dtype.kind == "c":
+        return lax.complex(_divide(x.real, count), _divide(x.imag, count))
+    return sealed(divide(x, count))
 
 
 class Reduction(Fold):
@@ -161,7 +172,7 @@ class Sum(Reduction):
         return _add_compensated(first, second)
 
     def finish(self, tile: Tile, state: State) -> jax.Array:
-        return _rounded(state).astype(self.dtype)
+        return sealed(_rounded(state)).astype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -181,7 +192,7 @@ class Prod(Reduction):
         return first * second
 
     def finish(self, tile: Tile, state: State) -> jax.Array:
-        return state.astype(self.dtype)
+        return sealed(state).astype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -275,7 +286,7 @@ class Variance(Reduction):
         squares = _rounded(state[3])
         if self.about_zero:
             squares += state[0] * _squared(state[1] + state[2])
-        variance = squares / freedom
+        variance = _divide(squares, freedom)
         if self.skip_nan:
             variance = jnp.where(freedom > 0, variance, np.nan)
-        return (jnp.sqrt(variance) if self.root else variance).astype(self.dtype)
+        return (sealed(jnp.sqrt(variance)) if self.root else variance).astype(self.dtype)

@@ -12,13 +12,19 @@ from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from ooc import graph
+from ooc.blocks.dtypes import is_inexact
 from ooc.graph import Node
 from ooc.kernel import Scan, State, Tile
 from ooc.ops.core import Operand, as_node, cast
-from ooc.ops.elementwise import ufunc
+from ooc.ops.elementwise import ufunc, where
 from ooc.ops.reductions.folds import accumulator, elements
 from ooc.ops.reductions.functions import Type, narrowed, refuse_out, total_type, without_nan
 from ooc.work import Work
+
+
+def _identity(multiply: bool, dtype: np.dtype) -> np.ndarray:
+    """What leaves the first element as it is. For a sum that is -0, since 0 + -0 is 0."""
+    return np.array(1 if multiply else complex(-0.0, -0.0) if dtype.kind == "c" else -0.0).astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,8 @@ class Cumulative(Scan):
 
     def init(self, tile: Tile) -> State:
         shape = [size for label, size in enumerate(tile.shape) if label != tile.scanned]
-        return jnp.full(shape, int(self.multiply), accumulator(self.dtype))
+        wide = accumulator(self.dtype)
+        return jnp.full(shape, _identity(self.multiply, wide), wide)
 
     def step(self, tile: Tile, carry: State, *operands: jax.Array) -> tuple[State, jax.Array]:
         assert tile.scanned is not None
@@ -70,9 +77,13 @@ def _scan(
     axis, dtype = normalize_axis_index(0 if axis is None else axis, x.ndim), total_type(x, dtype)
     x = narrowed(x, dtype)
     if initial:
-        x = graph.concat([_slab(graph.constant(int(multiply), x.dtype), x, axis), x], axis, x.dtype)
+        x = graph.concat([_slab(graph.constant(_identity(multiply, x.dtype)), x, axis), x], axis, x.dtype)
     labels = range(x.ndim)
-    return graph.apply(Cumulative(dtype, multiply), [x], [labels], labels, dtype, scanned=axis)
+    result = graph.apply(Cumulative(dtype, multiply), [x], [labels], labels, dtype, scanned=axis)
+    if initial and not multiply and is_inexact(x.dtype):
+        # The sum of nothing is 0, and not the -0 from which the others start.
+        return where(ufunc(np.equal, graph.iota(x.shape, axis), 0), graph.constant(0, dtype), result)
+    return result
 
 
 def _slab(scalar: Node, x: Node, axis: int) -> Node:
