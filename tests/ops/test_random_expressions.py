@@ -1,22 +1,13 @@
 import os
-import re
 
 import numpy as np
 import pytest
 
 import ooc
-from tests.support.random_expressions import Program
+from tests.support.random_expressions import Program, within
 
 # Set it to a range such as "100:2000" for a longer search.
 SEEDS = range(*map(int, os.environ.get("EXPRESSION_SEEDS", "0:50").split(":")))
-
-
-def within(job, memory):
-    """Run `job`, with the budget that the refusal names if `memory` is too small."""
-    try:
-        return job(memory)
-    except ooc.MemoryBudgetError as error:
-        return job(re.search(r'Pass memory="(.*?)"', str(error)).group(1))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

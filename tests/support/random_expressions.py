@@ -1,11 +1,20 @@
 """Random programs that run alike on NumPy and on ooc, over inputs in random layouts."""
 
 import math
+import re
 
 import numpy as np
 import zarr
 
 import ooc
+
+
+def within(job, memory):
+    """Run `job`, with the budget that the refusal names if `memory` is too small."""
+    try:
+        return job(memory)
+    except ooc.MemoryBudgetError as error:
+        return job(re.search(r'Pass memory="(.*?)"', str(error)).group(1))
 
 
 class Program:
