@@ -7,12 +7,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-import psutil
-
+from ooc.memory_limits import _cgroup_headroom, available_memory  # noqa: F401
 from ooc.units import parse_bytes
 
 _configured: ContextVar[Mapping[str, Any]] = ContextVar("ooc_config", default=MappingProxyType({}))
@@ -127,33 +125,3 @@ def _checked_value(name: str, value: Any) -> Any:
     if name == "precision" and value not in ("highest", "fast"):
         raise ValueError(f'precision={value!r} is unknown. Pass "highest" or "fast".')
     return value
-
-
-def available_memory() -> int:
-    """What the machine has free, or less where a container or batch job sets a limit."""
-    return min([psutil.virtual_memory().available, *_cgroup_headroom()])
-
-
-def _cgroup_headroom(
-    root: Path = Path("/sys/fs/cgroup"), own: Path = Path("/proc/self/cgroup")
-) -> Iterator[int]:
-    try:
-        memberships = [line.split(":", 2) for line in own.read_text().splitlines()]
-    except OSError:
-        return
-    for _, controllers, group in memberships:
-        if not controllers:
-            base, limit_file, used_key = root, "memory.max", "anon"
-        elif "memory" in controllers.split(","):
-            base, limit_file, used_key = root / "memory", "memory.limit_in_bytes", "total_rss"
-        else:
-            continue
-        relative = Path(group.lstrip("/"))
-        for folder in (base / part for part in (relative, *relative.parents)):
-            try:
-                limit = int((folder / limit_file).read_text())
-                # The usage file would count the page cache, which gives way on demand.
-                usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            except (OSError, ValueError):
-                continue
-            yield max(limit - int(usage.get(used_key, 0)), 2)

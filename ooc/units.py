@@ -4,7 +4,7 @@ import math
 import numbers
 import re
 
-_AMOUNT = re.compile(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
+_AMOUNT = re.compile(r"\s*(\d+\.?\d*(?:e[+-]?\d+)?|\.\d+)\s*(?:([kmgtp]|e(?=i?b))(i?))?b?\s*", re.IGNORECASE)
 _PREFIXES = "kMGTPE"
 
 
