@@ -8,10 +8,10 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import suppress
 
 import numpy as np
 
+from ooc.blocks.io.optional_calls import stop_reading_ahead
 from ooc.blocks.io.rows import RowFile
 from ooc.options import Options
 
@@ -74,8 +74,7 @@ class Overflow:
         # The index has an entry for every row of the table: its slot plus one. The file is sparse, and
         # what was never written reads as zero, which so means that the row has no slot.
         os.ftruncate(self._slots.descriptor, 8 * table_rows)
-        with suppress(AttributeError):
-            os.posix_fadvise(self._slots.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+        stop_reading_ahead(self._slots.descriptor)
 
     def find(self, rows: np.ndarray) -> np.ndarray:
         return self._slots.read(rows).view(np.int64).reshape(-1) - 1
@@ -104,7 +103,7 @@ class PendingRows:
     """The unflushed rows of one table. Callers hold the pool's lock."""
 
     def __init__(self, pool: Pool, folder: str, table_rows: int, row_bytes: int) -> None:
-        self._pool, self._folder, self._table_rows, self._row_bytes = pool, folder, table_rows, row_bytes
+        self._pool, self.folder, self._table_rows, self._row_bytes = pool, folder, table_rows, row_bytes
         self.piece_rows = pool.piece_rows(row_bytes)
         self.clear()
         with pool.lock:
@@ -168,7 +167,7 @@ class PendingRows:
 
     def spill(self) -> None:
         if self._overflow is None:
-            self._overflow = Overflow(self._folder, self._table_rows, self._row_bytes)
+            self._overflow = Overflow(self.folder, self._table_rows, self._row_bytes)
         for rows, values in self._batches_in_memory():
             self._overflow.write(rows, values)
         self._clear_memory()

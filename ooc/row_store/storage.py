@@ -11,7 +11,7 @@ import numpy as np
 from ooc.blocks.boxes import Shape
 from ooc.blocks.formats import npy
 from ooc.blocks.formats.npy_sink import NpySink
-from ooc.blocks.io import durable, redo_log
+from ooc.blocks.io import durable, optional_calls, redo_log
 from ooc.blocks.io.rows import RowFile
 from ooc.blocks.reader import Reader
 from ooc.blocks.transactions import commit
@@ -24,6 +24,10 @@ class WriteLock:
     def __init__(self, path: str) -> None:
         self.folder = LockedFolder(commit.work_folder(path), path)
         self.release = weakref.finalize(self, _give_up, self.folder)
+        if not self.folder.has_system_lock:
+            # A reader could not tell a flush that is under way from a dead one, and would undo it.
+            self.release()
+            raise redo_log.no_locks(path)
 
 
 def _give_up(folder: LockedFolder) -> None:
@@ -36,15 +40,18 @@ def _give_up(folder: LockedFolder) -> None:
 
 def create(path: str, shape: Shape, dtype: np.dtype) -> None:
     """Put a table of zeros at `path`, in one step."""
+    optional_calls.require_posix(path)
     durable.make_folders(os.path.dirname(path))
-    work = LockedFolder(commit.work_folder(path), path)
+    lock = WriteLock(path)
+    work = lock.folder
     try:
         work.empty()
         staged = os.path.join(work.path, commit.STAGED)
         os.mkdir(os.path.dirname(staged))
         sink = NpySink(staged, shape, dtype, work.path)
         sink.create()
-        sink.finish()
+        # Some file systems find that they are full only now, and the old file must outlast that.
+        durable.sync_paths(sink.finish())
         if os.path.exists(path):
             # Tables that were flushed together with the old file may need it to learn the outcome.
             with suppress(OSError):
@@ -52,6 +59,7 @@ def create(path: str, shape: Shape, dtype: np.dtype) -> None:
         commit.publish(path)
     finally:
         work.remove()
+        lock.release()
 
 
 class TableFile:
@@ -59,7 +67,7 @@ class TableFile:
 
     def __init__(self, path: str, writable: bool) -> None:
         self.path = path
-        descriptor = os.open(path, os.O_RDWR if writable else os.O_RDONLY)
+        descriptor = os.open(path, optional_calls.READ_FLAGS | (os.O_RDWR if writable else 0))
         weakref.finalize(self, os.close, descriptor)
         with redo_log.settled(descriptor, path):
             self.dtype = npy.npy_reader(path).dtype
@@ -74,13 +82,13 @@ class TableFile:
             )
         self.rows = RowFile(descriptor, header.offset, math.prod(self.shape[1:]) * self.dtype.itemsize, path)
         self.status = os.fstat(descriptor)
-        self._header = os.pread(descriptor, header.offset, 0)
+        self._header = optional_calls.read_bytes(descriptor, header.offset, 0)
 
     def check(self) -> None:
         # `numpy.save` rewrites a file in place, so the same inode may hold another shape.
         if (
             not os.path.samestat(self.status, os.stat(self.path))
-            or os.pread(self.rows.descriptor, len(self._header), 0) != self._header
+            or optional_calls.read_bytes(self.rows.descriptor, len(self._header), 0) != self._header
         ):
             raise OSError(f"{self.path!r} was replaced while it was open as a table. Open it again.")
 

@@ -5,7 +5,7 @@ import operator
 import os
 import warnings
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NoReturn, Self
 
 import jax
@@ -16,6 +16,7 @@ from ooc.array import Array
 from ooc.blocks.boxes import Shape
 from ooc.blocks.dtypes import checked_dtype, is_inexact
 from ooc.blocks.io import redo_log
+from ooc.blocks.io.durable import explaining_no_space
 from ooc.blocks.io.places import LocalPlace
 from ooc.blocks.io.remote import is_url
 from ooc.blocks.opening import locate
@@ -197,7 +198,8 @@ class Table:
         with self._pool.lock, self._file.settled():
             # Pending rows take half of the budget at most and pieces an eighth, so three eighths are
             # always free. Only a larger result has to push pending rows out to disk.
-            self._pool.make_room(size - self._pool.budget * 3 // 8)
+            with self._explaining_no_space("Nothing was read"):
+                self._pool.make_room(size - self._pool.budget * 3 // 8)
             for place, rows in selection.pieces(self._pending.piece_rows):
                 result[place] = self._read(rows)[(slice(None), *selection.within)]
         return result.reshape(selection.shape)
@@ -217,7 +219,16 @@ class Table:
             self._lock_for_writing()
             with self._file.settled():
                 for place, rows in selection.pieces(self._pending.piece_rows):
-                    self._change_piece(rows, selection.within, selection.values_for(values, place), add)
+                    done = f"Of the {len(selection.rows):,} rows given, the first {place.start:,} changed"
+                    with self._explaining_no_space(done if place.start else "No row changed"):
+                        self._change_piece(rows, selection.within, selection.values_for(values, place), add)
+
+    def _explaining_no_space(self, outcome: str) -> AbstractContextManager[None]:
+        return explaining_no_space(
+            self._file.path,
+            f"{outcome}, and the table still has its earlier changes. Changed rows that do not fit in "
+            f"memory wait in {self._pending.folder!r}: free some space there, or pass a larger memory=.",
+        )
 
     def _change_piece(self, rows: np.ndarray, within: tuple, values: np.ndarray, add: bool) -> None:
         # Counted from the end, so that the last value for a repeated row wins, as in NumPy.
@@ -265,7 +276,8 @@ class Table:
         """The lock lasts from the first change to the flush, so no two writers add to the same old rows."""
         if self._write_lock is None or not self._write_lock.folder.is_locked:
             try:
-                self._write_lock = storage.WriteLock(self._file.path)
+                with explaining_no_space(self._file.path, "No row changed. Free some space."):
+                    self._write_lock = storage.WriteLock(self._file.path)
             except BlockingIOError as error:
                 error.strerror = f"{error.strerror} An open table counts as writing until it is flushed."
                 raise
@@ -346,7 +358,8 @@ def memmap(
         _check_row_fits(real, math.prod(sides[1:]) * kind.itemsize, pool)
         _device(chosen)
         _overflow_folder(real, chosen)
-        storage.create(real, sides, kind)
+        with explaining_no_space(real, "The table was not created. Free some space."):
+            storage.create(real, sides, kind)
     elif not os.path.exists(real):
         raise FileNotFoundError(f'{real!r} does not exist. Pass mode="w+" and shape= to create it.')
     file = storage.TableFile(real, writable=mode != "r")

@@ -17,6 +17,7 @@ import pytest
 import tensorstore
 import zarr
 
+import ooc
 from ooc.blocks.boxes import chunks_in, whole_box
 from ooc.blocks.dtypes import BFLOAT16, SUPPORTED
 from ooc.blocks.formats.zarr.compressors import codec_metadata
@@ -25,7 +26,9 @@ from ooc.blocks.io import durable, space
 from ooc.blocks.io.ledger import ledger_marks
 from ooc.blocks.transactions import locks
 from ooc.blocks.transactions.targets import LocalTarget
+from ooc.blocks.workspaces.cleaning import clean
 from ooc.blocks.workspaces.scratch import Scratch
+from tests.support.storage_faults import intercepted
 
 FLOAT = np.dtype(np.float32)
 
@@ -211,3 +214,56 @@ def test_without_file_locks_the_recorded_owner_decides(tmp_path, monkeypatch):
     (tmp_path / "work/lock").write_text(json.dumps(locks.this_process() | {"started": 0}))
     locks.LockedFolder(path, "x.zarr").remove()
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("kind", ["array", "npy"])
+def test_a_ledger_that_met_a_full_disk_still_lists_every_write(kind, tmp_path, monkeypatch):
+    pwrite = os.pwrite
+
+    def tearing(descriptor, data, offset):
+        pwrite(descriptor, data[:5], offset)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with LocalTarget(str(tmp_path / "x"), kind, overwrite=False) as target:
+        target.begin()
+        sink = target.sink(Encoding((8,), FLOAT, (4,)))
+        sink.write((0,), np.ones(4, FLOAT))
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+            patch.setattr(os, "pwrite", tearing)
+            sink.sync()
+        sink.write((4,), np.ones(4, FLOAT))
+        sink.sync()
+        marks = ledger_marks(target.side)
+        assert list(marks.values()) == [2 * 8 * sink.record_length]
+        assert sink.damage(marks) is None
+
+
+def test_cleaning_creates_no_file(tmp_path, monkeypatch):
+    (tmp_path / ".empty.ooc-work").mkdir()
+    locks.LockedFolder(str(tmp_path / ".x.ooc-work"), "x").release()
+    (tmp_path / ".x.ooc-work/chunk").write_bytes(b"12345")
+    with intercepted(refuse_new_space):
+        clean(tmp_path)
+    assert os.listdir(tmp_path) == []
+
+
+def refuse_new_space(operation, path):
+    if operation in ("write", "mkdir") or (operation == "create" and not os.path.exists(path)):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_nothing_is_kept_for_spills_and_tables_that_have_gone(tmp_path):
+    def census(rounds):
+        for i in rounds:
+            sink = Scratch(str(tmp_path / str(i))).spill("a", (6,), FLOAT, (6,))
+            sink.write((0,), np.ones(6, FLOAT))
+            sink.reader()
+            with ooc.config(memory=1000 + i), ooc.memmap(tmp_path / f"{i}.npy", mode="w+", shape=40) as table:
+                table[:] = i
+        del sink, table
+        gc.collect()
+        return np.array([len(gc.get_objects()), psutil.Process().num_fds()])
+
+    before = census(range(2))
+    objects, descriptors = census(range(2, 22)) - before
+    assert objects < 20 and descriptors <= 0

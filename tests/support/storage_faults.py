@@ -136,6 +136,65 @@ def fault_at(kind, count, folder, action):
     return on_step
 
 
+class SmallDisk:
+    """From now on, writes may take `free` more blocks. A hole takes one when it is written or allocated.
+
+    Files that exist count as holes but for their first block, as new tables are. Without `reported`, the
+    limit is a quota, which `statvfs` does not show. With `shared`, allocating gains nothing, as when the
+    blocks are there already but belong to a snapshot too.
+    """
+
+    BLOCK = 4096
+
+    def __init__(self, monkeypatch, free, *, reported=True, shared=False):
+        self.free, self._taken = free, set()
+        pwrite, ftruncate, statvfs = os.pwrite, os.ftruncate, os.statvfs
+
+        def write(descriptor, data, offset):
+            return pwrite(descriptor, data[: self._take(descriptor, offset, len(data))], offset)
+
+        def allocate(descriptor, offset, count):
+            if not shared and self._take(descriptor, offset, count) < count:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        def truncate(descriptor, size):
+            inode = os.fstat(descriptor).st_ino
+            freed = {key for key in self._taken if key[0] == inode and key[1] * self.BLOCK >= size}
+            self._taken -= freed
+            self.free += len(freed)
+            ftruncate(descriptor, size)
+
+        def report(path):
+            counts = (10**9, self.free, self.free) if reported else (10**9,) * 3
+            return os.statvfs_result((self.BLOCK, self.BLOCK, *counts, *statvfs(path)[5:]))
+
+        for name, call in (("pwrite", write), ("ftruncate", truncate), ("statvfs", report)):
+            monkeypatch.setattr(os, name, call)
+        monkeypatch.setattr(os, "posix_fallocate", allocate, raising=False)
+
+    def _take(self, descriptor, offset, count):
+        """How many of the bytes fit. Like the system, it raises only if none does."""
+        inode = os.fstat(descriptor).st_ino
+        for block in range(max(offset // self.BLOCK, 1), -(-(offset + count) // self.BLOCK)):
+            if (inode, block) not in self._taken:
+                if not self.free and block * self.BLOCK > offset:
+                    return block * self.BLOCK - offset
+                if not self.free:
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+                self.free -= 1
+                self._taken.add((inode, block))
+        return count
+
+
+def refusing(code):
+    """A stand-in for a system call that fails with this `errno`."""
+
+    def call(*_, **__):
+        raise OSError(code, os.strerror(code))
+
+    return call
+
+
 class Server:
     def __init__(self, cache):
         # The children share compiled kernels, which would otherwise take most of their time.

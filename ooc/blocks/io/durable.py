@@ -4,19 +4,19 @@ import ctypes
 import errno
 import os
 import shutil
-import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any
 
-_LIBC = ctypes.CDLL(None, use_errno=True)
+from ooc.blocks.io import optional_calls
+from ooc.blocks.io.optional_calls import LIBC
+
 _AT_FDCWD = -100
 # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS.
 _EXCHANGE = 2
 _SYNC_FILE_RANGE_WRITE = 2
 _SYNC_THREADS = 8
-UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
 
 
 @contextmanager
@@ -24,13 +24,26 @@ def opened(path: str, flags: int) -> Iterator[int]:
     """A descriptor. Errors on it name the file, which the system's own do not."""
     descriptor = os.open(path, flags, 0o666)
     try:
-        yield descriptor
+        try:
+            yield descriptor
+        finally:
+            # NFS may report a full disk only now.
+            os.close(descriptor)
     except OSError as error:
         if error.errno and error.filename is None:
             error.filename = path
         raise
-    finally:
-        os.close(descriptor)
+
+
+@contextmanager
+def explaining_no_space(path: str, explanation: str) -> Iterator[None]:
+    """Make an error for lack of space name `path`, and say what became of the data and what to do."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise OSError(error.errno, f"{os.strerror(error.errno)} for {path!r}. {explanation}") from None
 
 
 def write_at(descriptor: int, data: Any, offset: int) -> int:
@@ -45,20 +58,21 @@ def write_at(descriptor: int, data: Any, offset: int) -> int:
 
 def start_writeback(descriptor: int, offset: int = 0, count: int = 0) -> None:
     """Ask the disk to begin on a range (by default, all), so that a later sync has little to wait for."""
-    if hasattr(_LIBC, "sync_file_range"):
+    if hasattr(LIBC, "sync_file_range"):
         span = ctypes.c_int64(offset), ctypes.c_int64(count)
-        _LIBC.sync_file_range(descriptor, *span, _SYNC_FILE_RANGE_WRITE)
+        LIBC.sync_file_range(descriptor, *span, _SYNC_FILE_RANGE_WRITE)
 
 
 def sync_path(path: str) -> None:
     """Make a file's bytes, or a folder's entries, durable."""
-    with opened(path, os.O_RDONLY) as descriptor:
-        try:
-            os.fsync(descriptor)
-        except OSError as error:
-            # Some network and FUSE file systems cannot sync a folder.
-            if error.errno not in UNSUPPORTED:
-                raise
+    try:
+        with opened(path, os.O_RDONLY) as descriptor:
+            optional_calls.sync(descriptor)
+    except OSError as error:
+        # A folder may be writable but not readable, and some systems sync only what is open for writing,
+        # which a folder never is. Its entries then become durable in the system's own time.
+        if error.errno not in (errno.EACCES, errno.EBADF) or not os.path.isdir(path):
+            raise
 
 
 def sync_paths(paths: Sequence[str]) -> None:
@@ -86,14 +100,14 @@ def write_file(path: str, *pieces: Any) -> None:
 def exchange(first: str, second: str) -> bool:
     """Swap two paths in one step. False, with nothing changed, where the file system cannot."""
     a, b = os.fsencode(first), os.fsencode(second)
-    if sys.platform == "darwin":
-        failed = _LIBC.renamex_np(a, b, _EXCHANGE)
-    elif hasattr(_LIBC, "renameat2"):
-        failed = _LIBC.renameat2(_AT_FDCWD, a, _AT_FDCWD, b, _EXCHANGE)
+    if hasattr(LIBC, "renamex_np"):
+        failed = LIBC.renamex_np(a, b, _EXCHANGE)
+    elif hasattr(LIBC, "renameat2"):
+        failed = LIBC.renameat2(_AT_FDCWD, a, _AT_FDCWD, b, _EXCHANGE)
     else:
         return False
-    # Sandboxes answer EPERM to calls they do not know, and a real lack of rights stops a rename too.
-    if failed and (code := ctypes.get_errno()) not in (*UNSUPPORTED, errno.EPERM):
+    # If EPERM meant a real lack of rights, the plain renames that the caller tries next will say so.
+    if failed and (code := ctypes.get_errno()) not in optional_calls.REFUSED:
         raise OSError(code, os.strerror(code), second)
     return not failed
 

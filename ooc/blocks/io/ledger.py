@@ -9,9 +9,10 @@ import threading
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from ooc.blocks.io import durable
+from ooc.blocks.io import durable, optional_calls
 from ooc.blocks.sink import Sink
 from ooc.errors import CorruptDataError
 
@@ -22,6 +23,8 @@ _LEDGER = ".ledger"
 _MOST_UNSYNCED = 2048
 # With the process id, this gives each writer its own ledger: appending is not atomic across machines.
 _WRITER = uuid.uuid4().hex[:12]
+# Copies of a sink in one process share its ledger.
+_appending = threading.Lock()
 
 
 class LocalSink(Sink):
@@ -81,14 +84,30 @@ class LocalSink(Sink):
                 records, self._unsynced = self._unsynced, []
             if not records:
                 return
-            entries = b"".join(self._layout.pack(*record) for record in self._make_durable(records))
-            ledger = os.path.join(self.side, f"{self.label}.{_WRITER}-{os.getpid()}{_LEDGER}")
-            with durable.opened(ledger, os.O_WRONLY | os.O_CREAT | os.O_APPEND) as descriptor:
-                # Appending ignores the offset on Linux, and keeps copies of this sink from colliding.
-                durable.write_at(descriptor, entries, size := os.fstat(descriptor).st_size)
-                os.fsync(descriptor)
-            if not size:
-                durable.sync_path(self.side)
+            try:
+                self._append(self._make_durable(records))
+            except BaseException:
+                # If the caller goes on, these writes must still be synced before a checkpoint or a commit.
+                with self._listing:
+                    self._unsynced[:0] = records
+                raise
+
+    def _append(self, records: list[Record]) -> None:
+        entries = b"".join(self._layout.pack(*record) for record in records)
+        ledger = os.path.join(self.side, f"{self.label}.{_WRITER}-{os.getpid()}{_LEDGER}")
+        with durable.opened(ledger, os.O_WRONLY | os.O_CREAT) as descriptor:
+            with _appending:
+                size = os.fstat(descriptor).st_size
+                try:
+                    durable.write_at(descriptor, entries, size)
+                except BaseException:
+                    # A full disk may have taken part of an entry, which would shift all that follow.
+                    with suppress(OSError):
+                        os.ftruncate(descriptor, size)
+                    raise
+            optional_calls.sync(descriptor)
+        if not size:
+            durable.sync_path(self.side)
 
     @property
     def _layout(self) -> struct.Struct:

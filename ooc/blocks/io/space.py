@@ -4,7 +4,9 @@ import errno
 import os
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import psutil
 
@@ -24,13 +26,41 @@ class Need:
         """What remains, given the files already at or under the paths `written`."""
         size, files = self.size, self.files
         for status in (status for path in written for status in file_stats(path)):
-            size, files = size - min(status.st_size, status.st_blocks * 512), files - 1
+            # A sparse file has yet to get the rest of its blocks. Some file systems count none at all.
+            size -= min(status.st_size, status.st_blocks * 512 or status.st_size)
+            files -= 1
         return replace(self, size=max(size, 0), files=max(files, 0))
+
+
+class FreeSpace(NamedTuple):
+    """What a file system has left. None stands for what it does not count."""
+
+    size: int | None = None
+    files: int | None = None
+    # The least that a file takes.
+    block: int = 0
+
+
+def free_space(path: str) -> FreeSpace:
+    try:
+        disk = os.statvfs(path)
+    except (AttributeError, OSError):
+        return FreeSpace()
+    # One that does not count gives a total of 0, or -1 free, or more free than the total. Some give no
+    # free files, and if that is true, creating the job's lock will say so at once.
+    counts_blocks = disk.f_frsize > 0 and disk.f_blocks > 0 and 0 <= disk.f_bavail <= disk.f_blocks
+    counts_files = 0 < disk.f_favail <= disk.f_files
+    return FreeSpace(
+        disk.f_bavail * disk.f_frsize if counts_blocks else None,
+        disk.f_favail if counts_files else None,
+        # Network file systems report their transfer size as the block.
+        min(disk.f_frsize, 4096),
+    )
 
 
 def _existing(path: str) -> str:
     path = os.path.realpath(path)
-    while not os.path.exists(path):
+    while not os.path.exists(path) and path != os.path.dirname(path):
         path = os.path.dirname(path)
     return path
 
@@ -43,33 +73,35 @@ def require_space(needs: Iterable[Need]) -> None:
             by_device.setdefault(os.stat(_existing(need.folder)).st_dev, []).append(need)
     for shared in by_device.values():
         folder = shared[0].folder
-        disk = os.statvfs(_existing(folder))
-        # A file takes one block at least. Network file systems report their transfer size as the block.
-        sizes = [max(need.size, need.files * min(disk.f_frsize, 4096)) for need in shared]
-        files, free = sum(need.files for need in shared), disk.f_bavail * disk.f_frsize
-        # A total of zero means that the file system does not count them.
-        if disk.f_blocks and sum(sizes) > free:
+        free = free_space(_existing(folder))
+        sizes = [max(need.size, need.files * free.block) for need in shared]
+        files = sum(need.files for need in shared)
+        if free.size is not None and sum(sizes) > free.size:
             parts = ", ".join(
                 f"{format_bytes(n)} for {x.purpose}" for n, x in zip(sizes, shared, strict=True)
             )
             raise OSError(
                 errno.ENOSPC,
                 f"The job needs {format_bytes(sum(sizes))} of disk space ({parts}), but only "
-                f"{format_bytes(free)} is free in {folder!r}. Free some space (ooc.clean removes unfinished "
-                "work), or choose another disk for the target or for scratch=.",
+                f"{format_bytes(free.size)} is free in {folder!r}. Free some space (ooc.clean removes "
+                "unfinished work), or choose another disk for the target or for scratch=.",
             )
-        if disk.f_files and files > disk.f_favail:
+        if free.files is not None and files > free.files:
             raise OSError(
                 errno.ENOSPC,
                 f"The job needs {files:,} files, but the disk of {folder!r} has space for only "
-                f"{disk.f_favail:,} more. Pass larger chunks= or shards=, or choose another disk.",
+                f"{free.files:,} more. Pass larger chunks= or shards=, or choose another disk.",
             )
 
 
 def is_in_memory(folder: str) -> bool:
     """Whether files in `folder` take up RAM."""
     path = _existing(folder)
-    kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    try:
+        kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    except (OSError, psutil.Error):
+        # A sandbox may hide the list of mounts.
+        return False
     while path not in kinds and path != os.path.dirname(path):
         path = os.path.dirname(path)
     return kinds.get(path) in ("tmpfs", "ramfs", "devtmpfs")
@@ -77,7 +109,10 @@ def is_in_memory(folder: str) -> bool:
 
 def default_scratch() -> str:
     """The first of the usual temporary folders that is writable and on a disk."""
-    candidates = [tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~/.cache"), os.curdir]
+    candidates = ["/var/tmp", os.path.expanduser("~/.cache"), os.curdir]
+    # It raises if it can write in none of the folders that it knows.
+    with suppress(FileNotFoundError):
+        candidates.insert(0, tempfile.gettempdir())
     for folder in candidates:
         if os.access(folder, os.W_OK | os.X_OK) and not is_in_memory(folder):
             return os.path.realpath(folder)

@@ -6,6 +6,7 @@ the cache, so a stretch that is wanted again takes the usual way, and is cached 
 """
 
 import ctypes
+import errno
 import os
 import re
 import sys
@@ -14,17 +15,25 @@ from collections import Counter
 
 import numpy as np
 
+from ooc.blocks.io.optional_calls import LIBC, stop_reading_ahead
+
 _PAGE = 4096
+# A direct read has no read-ahead to hide the wait for the disk, so it pays only for a long stretch.
 _LEAST_BYTES = 2**20
 # Where requests are slower than this, the disk is the limit either way, and the cache is worth having.
 _SLOW_BYTES_PER_SECOND, _MOST_SLOW_READS = 150e6, 8
-# Before 5.10, a fork in another thread could lose what the disk was writing to our memory.
-_SUPPORTED = sys.platform == "linux" and tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (
-    5,
-    10,
+# Linux's flag for a read that fails if it would have to wait for the disk. A Python that was built against
+# an old C library, as conda-forge's is, can pass no flags to a read, so we call the library ourselves.
+_RWF_NOWAIT = 8
+_SUPPORTED = (
+    sys.platform == "linux"
+    and hasattr(LIBC, "preadv2")
+    and all(hasattr(os, name) for name in ("uname", "preadv", "O_DIRECT"))
+    # Before 5.10, a fork in another thread could lose what the disk was writing to our memory.
+    and tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 10)
 )
 
-# For each device, by how many the slow reads lead the fast ones.
+# For each mounted device, by how many the slow reads lead the fast ones.
 _slow_reads: Counter[int] = Counter()
 
 
@@ -50,23 +59,23 @@ def read_uncached(descriptor: int, offset: int, out: np.ndarray) -> range:
 
 def _read_pages(descriptor: int, offset: int, out: np.ndarray) -> bool:
     """False if they are cached, and after any error: the usual way then succeeds, or reports it."""
-    import fcntl
-
+    # Opening this path gives the same file with flags of its own, which other threads' reads do not see.
+    path = f"/proc/self/fd/{descriptor}"
     try:
-        # The same file, with flags of its own.
-        with open(f"/proc/self/fd/{descriptor}", "rb", buffering=0) as file:
+        with open(path, "rb", buffering=0) as file:
             if _is_cached(file.fileno(), offset + len(out) // 2):
                 return False
-            fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+        with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", buffering=0) as file:
             return os.preadv(file.fileno(), [out], offset) == len(out)
     except OSError:
         return False
 
 
 def _is_cached(descriptor: int, offset: int) -> bool:
-    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-    try:
-        os.preadv(descriptor, [bytearray(1)], offset, os.RWF_NOWAIT)
-    except BlockingIOError:
-        return False
-    return True
+    """Also true where the file system cannot tell, so that it is read the usual way."""
+    stop_reading_ahead(descriptor)
+    byte = ctypes.c_char()
+    # A `struct iovec`: the address and length of the buffer.
+    vector = (ctypes.c_size_t * 2)(ctypes.addressof(byte), 1)
+    failed = LIBC.preadv2(descriptor, vector, 1, ctypes.c_int64(offset), _RWF_NOWAIT) < 0
+    return not (failed and ctypes.get_errno() == errno.EAGAIN)

@@ -1,7 +1,6 @@
 """Folders of unfinished work, each locked by one living process at most."""
 
 import errno
-import fcntl
 import json
 import os
 import socket
@@ -12,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from ooc.blocks.io import durable
+from ooc.blocks.io import durable, optional_calls
 
 LOCK = "lock"
 # Long enough for a process that has just got the lock to write its name there.
@@ -22,7 +21,11 @@ _locked_folders: "weakref.WeakSet[LockedFolder]" = weakref.WeakSet()
 
 
 def this_process() -> dict[str, Any]:
-    return {"host": socket.gethostname(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+    owner: dict[str, Any] = {"host": socket.gethostname(), "pid": os.getpid()}
+    # The time of its start tells it from a later process with the same id. A sandbox may hide that.
+    with suppress(OSError, psutil.Error):
+        owner["started"] = psutil.Process().create_time()
+    return owner
 
 
 def parse_owner(record: bytes) -> dict[str, Any]:
@@ -37,10 +40,27 @@ def is_alive(owner: dict[str, Any]) -> bool | None:
     if owner.get("host", socket.gethostname()) != socket.gethostname():
         return None
     try:
-        process = psutil.Process(owner["pid"])
-        return abs(process.create_time() - owner["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
-    except (psutil.Error, KeyError, TypeError, ValueError):
+        with suppress(OSError, psutil.Error, KeyError):
+            process = psutil.Process(owner["pid"])
+            same = abs(process.create_time() - owner["started"]) < 2
+            return same and process.status() != psutil.STATUS_ZOMBIE
+        # Either it is gone, or the system hides it, as /proc may hide the processes of other users.
+        return _has_process(owner["pid"])
+    except (KeyError, TypeError, ValueError, OverflowError):
         return False
+
+
+def _has_process(pid: int) -> bool:
+    if os.name != "posix":
+        return psutil.pid_exists(pid)
+    try:
+        # Signal 0 is never sent. psutil would go on to look in /proc.
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return pid > 0
 
 
 def refusal(target: str, owner: dict[str, Any]) -> BlockingIOError:
@@ -61,6 +81,9 @@ class LockedFolder:
         self.path = path
         self._lock = os.path.join(path, LOCK)
         self._descriptor: int | None = None
+        # False on a file system without locks, where only the owner's name in the file keeps others out.
+        self.has_system_lock = False
+        optional_calls.require_posix(purpose)
         start = time.monotonic()
         while (owner := self._try_lock(tidying, mode)) is not None:
             patience = _TIDYING_SECONDS if owner.get("tidying") else _NAMING_SECONDS
@@ -69,10 +92,16 @@ class LockedFolder:
             time.sleep(0.005)
         _locked_folders.add(self)
         assert self._descriptor is not None
-        # The name only serves messages, and a full disk must not prevent cleaning it.
-        with suppress(OSError):
+        try:
             record = json.dumps(this_process() | {"tidying": tidying}).encode()
             durable.write_at(self._descriptor, record.ljust(512), 0)
+        except OSError as error:
+            # Beside a system lock the name only serves messages, and a full disk must not prevent
+            # tidying it. Otherwise the name is the lock, and we do not have it.
+            if not (self.has_system_lock or tidying):
+                self.release()
+                error.filename = self._lock
+                raise
 
     def _try_lock(self, tidying: bool, mode: int) -> dict[str, Any] | None:
         """None on success, and otherwise what is known of the owner."""
@@ -82,7 +111,7 @@ class LockedFolder:
         if os.path.islink(self.path):
             raise NotADirectoryError(f"{self.path!r} is a link where ooc needs a folder. Remove it.")
         try:
-            descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            descriptor = os.open(self._lock, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
         except FileNotFoundError:
             return {}
         except OSError:
@@ -90,15 +119,29 @@ class LockedFolder:
             raise
         try:
             # The last owner may have unlinked this file between our opening and locking it.
-            if _locks(descriptor, tidying) and os.path.samestat(os.fstat(descriptor), os.stat(self._lock)):
+            if self._takes(descriptor, tidying) and os.path.samestat(
+                os.fstat(descriptor), os.stat(self._lock)
+            ):
                 self._descriptor = descriptor
                 return None
-            return parse_owner(os.pread(descriptor, 512, 0))
+            return _owner_in(descriptor)
         except FileNotFoundError:
             return {}
         finally:
             if self._descriptor is None:
                 os.close(descriptor)
+
+    def _takes(self, descriptor: int, tidying: bool) -> bool:
+        try:
+            self.has_system_lock = optional_calls.lock(descriptor, wait=False)
+        except BlockingIOError:
+            return False
+        if self.has_system_lock:
+            return True
+        # Whether a process on another machine lives is unknown. A writer may take over from it, but
+        # its work is never swept away.
+        alive = is_alive(_owner_in(descriptor))
+        return alive is False or (alive is None and not tidying)
 
     @property
     def is_locked(self) -> bool:
@@ -138,18 +181,8 @@ class LockedFolder:
             self.release()
 
 
-def _locks(descriptor: int, tidying: bool) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        return False
-    except OSError as error:
-        if error.errno not in (*durable.UNSUPPORTED, errno.ENOLCK):
-            raise
-        # Without locks, the recorded name is all there is. Another machine's work is never swept.
-        alive = is_alive(parse_owner(os.pread(descriptor, 512, 0)))
-        return alive is False or (alive is None and not tidying)
-    return True
+def _owner_in(descriptor: int) -> dict[str, Any]:
+    return parse_owner(optional_calls.read_bytes(descriptor, 512, 0))
 
 
 def _release_in_child() -> None:
@@ -158,4 +191,5 @@ def _release_in_child() -> None:
         folder._close()
 
 
-os.register_at_fork(after_in_child=_release_in_child)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_release_in_child)

@@ -40,7 +40,7 @@ def clean(folder: str | os.PathLike[str]) -> int:
     freed = 0
     for parent, folders, files in os.walk(root):
         for name in filter(_OURS.fullmatch, folders):
-            with suppress(BlockingIOError, NotADirectoryError):
+            with suppress(BlockingIOError, NotADirectoryError, FileNotFoundError):
                 freed += _remove_abandoned(os.path.join(parent, name), keep_resumable=False)
         # An array's folder "c" holds only chunks, perhaps millions, so the walk stays out of it.
         chunks = "c" if "zarr.json" in files and not os.path.exists(f"{parent}/c/zarr.json") else None
@@ -66,7 +66,9 @@ def _is_resumable(path: str) -> bool:
 
 def _remove_abandoned(path: str, keep_resumable: bool) -> int:
     # The lock is the first file to come and the last to go, so other contents without it are not ours.
-    if (names := os.listdir(path)) and LOCK not in names:
+    # An empty folder goes without being locked, since a full disk could not take the lock's file.
+    if LOCK not in os.listdir(path):
+        durable.remove_if_empty([path])
         return 0
     lock = os.path.join(path, LOCK)
     lock_size = sum(status.st_size for status in durable.file_stats(lock))
