@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ooc import graph
+from ooc.blocks.boxes import ceil_div
 from ooc.blocks.dtypes import is_inexact
+from ooc.eager.growing_vector import GrowingVector
 from ooc.eager.unique import distinct
-from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
-from ooc.jobs import compute as jobs
-from ooc.jobs.pieces import GrowingVector, pieces
+from ooc.jobs.compute import compute
+from ooc.jobs.runner import Runner
 from ooc.ops import elementwise
 from ooc.ops.core import Operand, as_node, cast
 from ooc.ops.elementwise import ufunc
@@ -27,6 +28,7 @@ from ooc.ops.reductions import functions as reductions
 from ooc.ops.reductions import scans
 from ooc.options import resolve
 
+# Longer chunks would be too large for a later job with a smaller budget.
 _LONGEST_CHUNK = 2**20
 
 
@@ -49,15 +51,20 @@ class UniqueInverseResult(NamedTuple):
 
 def flatnonzero(a: Operand) -> Node:
     """The flat positions of the elements that are not zero. Computed at once."""
-    x, options = as_node(a), resolve({})
-    # An element takes one byte in the mask and up to eight as a position.
-    length = max(options.budget // 48, 1)
-    positions = GrowingVector(np.dtype(np.int64), x.size, min(max(length // 2, 16), _LONGEST_CHUNK), options)
-    for start, piece in pieces(cast(x, bool), length, options):
-        found = np.flatnonzero(piece)
-        found += start
-        positions.append(found)
-        del found
+    mask, runner = cast(as_node(a), bool), Runner("nonzero", resolve({}), margin=2)
+    # A slab of the mask takes an eighth of the budget. A position is eight times the size of its element,
+    # so the slab is searched in shorter pieces.
+    slab_length, piece_length = max(runner.budget // 8, 1), max(runner.budget // 48, 1)
+    chunk = min(max(piece_length // 2, 16), _LONGEST_CHUNK)
+    positions, start = GrowingVector(np.dtype(np.int64), mask.size, chunk, runner.options), 0
+    with runner.holding(runner.budget // 4):
+        for _, slab in runner.in_c_order(mask, slab_length):
+            for piece in np.array_split(slab.ravel(), ceil_div(slab.size, piece_length)):
+                found = np.flatnonzero(piece)
+                found += start
+                positions.append(found)
+                start += piece.size
+                del found
     return positions.node()
 
 
@@ -92,18 +99,13 @@ def compress(x: Node, mask: Node) -> Node:
 
 def _in_memory(x: Node, purpose: str) -> np.ndarray:
     """The values of `x`, with room left for NumPy to sort copies of them."""
-    options = resolve({})
-    needed = 4 * x.nbytes + 32 * x.size
-    if needed > options.budget:
-        raise MemoryBudgetError(
-            f"{purpose} needs the whole array of shape {x.shape} in memory, which takes memory={needed} or "
-            f"more, not {options.budget}."
-        )
-    return jobs.compute([x], options)[0]
+    runner = Runner(purpose, resolve({}))
+    runner.require_memory(4 * x.nbytes + 32 * x.size, f"it sorts all of an array of shape {x.shape} at once")
+    return runner.compute_nodes([x])[0]
 
 
 def _unique(x: Node, with_details: bool, equal_nan: bool) -> UniqueAllResult:
-    values, *details = distinct(x, with_details, resolve({}))
+    values, *details = distinct(Runner("unique", resolve({}), margin=2), x, with_details)
     inverse, flat = sorting.searchsorted(values, x), graph.reshape(x, [x.size])
     if is_inexact(x.dtype) and (nans := flatnonzero(missing := ufunc(np.isnan, x))).size:
         if equal_nan:
@@ -162,14 +164,14 @@ def _bounds(x: Node) -> np.ndarray:
     """The least and greatest value, or nothing if there are none."""
     if not x.size:
         return np.empty(0, x.dtype)
-    return np.array(jobs.compute([reductions.min(x), reductions.max(x)], resolve({})))
+    return np.array(compute([reductions.min(x), reductions.max(x)], resolve({})))
 
 
 def _known(value: Any) -> Any:
     """An argument with any lazy arrays in it computed."""
     if isinstance(value, list | tuple):
         return [_known(item) for item in value]
-    return jobs.compute([value], resolve({}))[0][()] if isinstance(value, Node) else value
+    return compute([value], resolve({}))[0][()] if isinstance(value, Node) else value
 
 
 def _binnable(a: Operand) -> Node:

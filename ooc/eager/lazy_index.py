@@ -10,7 +10,7 @@ import numpy as np
 from ooc import graph
 from ooc.eager import data_dependent
 from ooc.graph import Node
-from ooc.jobs import compute as jobs
+from ooc.jobs.compute import compute
 from ooc.ops.core import Operand
 from ooc.ops.elementwise import ufunc, where
 from ooc.ops.movement import assignment, indexing, shapes
@@ -22,7 +22,7 @@ from ooc.options import resolve
 
 def at_hand(x: Any) -> Any:
     """`x`, computed if it is lazy."""
-    return jobs.compute([x], resolve({}))[0] if isinstance(x, Node) else x
+    return compute([x], resolve({}))[0] if isinstance(x, Node) else x
 
 
 def _locate(mask: Node) -> Node:

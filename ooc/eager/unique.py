@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from ooc.blocks.reader import Reader
+from ooc.eager.growing_vector import GrowingVector
 from ooc.graph import Node
-from ooc.jobs.pieces import GrowingVector, pieces
-from ooc.options import Options
+from ooc.jobs.runner import Runner
 
 _FAN_IN = 8
 # Longer pieces sort no faster, and their chunks would be too large for a later job with a smaller budget.
@@ -22,7 +22,7 @@ Columns = Sequence[np.ndarray]
 
 
 class _SortedRun(NamedTuple):
-    """A table on disk."""
+    """Columns on disk."""
 
     columns: list[Reader]
     length: int
@@ -30,14 +30,14 @@ class _SortedRun(NamedTuple):
     def blocks(self, chunk: int) -> Iterator[Columns]:
         for start in range(0, self.length, chunk):
             stop = min(start + chunk, self.length)
-            table = [np.empty(stop - start, column.dtype) for column in self.columns]
-            for column, out in zip(self.columns, table, strict=True):
+            columns = [np.empty(stop - start, column.dtype) for column in self.columns]
+            for column, out in zip(self.columns, columns, strict=True):
                 column.read((slice(start, stop),), out)
-            yield table
+            yield columns
 
 
-def _united(tables: Sequence[Columns]) -> Columns:
-    values, *details = (np.concatenate(columns) for columns in zip(*tables, strict=True))
+def _united(sets: Sequence[Columns]) -> Columns:
+    values, *details = (np.concatenate(columns) for columns in zip(*sets, strict=True))
     if not details or not values.size:
         return [_without_repeats(values), *details]
     order = np.argsort(values, kind="stable")
@@ -74,37 +74,40 @@ def _merged(runs: Sequence[_SortedRun], chunk: int) -> Iterator[Columns]:
         yield _united(ready)
 
 
-def distinct(x: Node, with_details: bool, options: Options) -> list[Node]:
+def distinct(runner: Runner, x: Node, with_details: bool) -> list[Node]:
     """The sorted distinct values of `x` but NaN; `with_details`, their first indices and counts too."""
     dtypes = [x.dtype, *[np.dtype(np.int64)] * (2 * with_details)]
-    # Uniting two tables takes about ten times the memory of one.
-    length = min(max(options.budget // (12 * sum(dtype.itemsize for dtype in dtypes)), 1), _LONGEST_PIECE)
+    # Uniting two sets of columns takes about ten times the memory of one.
+    length = min(max(runner.budget // (12 * sum(dtype.itemsize for dtype in dtypes)), 1), _LONGEST_PIECE)
     chunk = max(length // _FAN_IN, _SHORTEST_CHUNK)
 
-    def collected(tables: Iterable[Columns]) -> list[GrowingVector]:
-        vectors = [GrowingVector(dtype, x.size, chunk, options) for dtype in dtypes]
-        for table in tables:
-            for vector, column in zip(vectors, table, strict=True):
+    def collected(sets: Iterable[Columns]) -> list[GrowingVector]:
+        vectors = [GrowingVector(dtype, x.size, chunk, runner.options) for dtype in dtypes]
+        for columns in sets:
+            for vector, column in zip(vectors, columns, strict=True):
                 vector.append(column)
         return vectors
 
-    def spilled(tables: Iterable[Columns]) -> _SortedRun:
-        vectors = collected(tables)
+    def spilled(sets: Iterable[Columns]) -> _SortedRun:
+        vectors = collected(sets)
         return _SortedRun([vector.spill().reader() for vector in vectors], len(vectors[0]))
 
     runs: list[_SortedRun] = []
-    held: Columns = [np.empty(0, dtype) for dtype in dtypes]
-    for start, values in pieces(x, length, options):
-        real = values == values
-        details = [np.flatnonzero(real) + start, np.ones(real.sum(), np.int64)] if with_details else []
-        held = _united([held, [values[real], *details]])
-        if held[0].size > max(length, chunk):
-            runs.append(spilled([held]))
-            held = [np.empty(0, dtype) for dtype in dtypes]
+    unspilled: Columns = [np.empty(0, dtype) for dtype in dtypes]
+    start = 0
+    with runner.holding(runner.budget // 4):
+        for _, slab in runner.in_c_order(x, length):
+            values = slab.ravel()
+            real = values == values
+            details = [np.flatnonzero(real) + start, np.ones(real.sum(), np.int64)] if with_details else []
+            unspilled, start = _united([unspilled, [values[real], *details]]), start + values.size
+            if unspilled[0].size > max(length, chunk):
+                runs.append(spilled([unspilled]))
+                unspilled = [np.empty(0, dtype) for dtype in dtypes]
     if not runs:
-        return [vector.node() for vector in collected([held])]
-    runs.append(spilled([held]))
-    del held
+        return [vector.node() for vector in collected([unspilled])]
+    runs.append(spilled([unspilled]))
+    del unspilled
     while len(runs) > _FAN_IN:
         runs = [*runs[_FAN_IN:], spilled(_merged(runs[:_FAN_IN], chunk))]
     return [vector.node() for vector in collected(_merged(runs, chunk))]

@@ -18,7 +18,7 @@ from ooc.genomics.genotypes import Genotypes, check, float_type
 from ooc.genomics.io.phenotypes import read_samples
 from ooc.genomics.io.tables import TableLike
 from ooc.genomics.results import row_batches
-from ooc.options import resolve
+from ooc.namespace.loops import ArrayRunner
 
 _LARGEST_VIF = 50
 _ERRCODES = np.array([".", "SAMPLE_CT<=PREDICTOR_CT", "CONST_OMITTED_ALLELE", "VIF_TOO_HIGH"], object)
@@ -69,9 +69,9 @@ class _Model:
         xy /= spread
         slopes = inverse @ xy
         unexplained = np.maximum(yy - np.einsum("vik,vik->vk", slopes, xy), 0)
-        unit = np.where(error[:, None], np.nan, self.scales / spread[:, -1])
+        rescale = np.where(error[:, None], np.nan, self.scales / spread[:, -1])
         variance = unexplained * (inverse[:, -1, -1] / np.maximum(freedom, 1))[:, None]
-        return count, error, slopes[:, -1] * unit, np.sqrt(variance) * unit
+        return count, error, slopes[:, -1] * rescale, np.sqrt(variance) * rescale
 
 
 def _inverted(correlations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -141,7 +141,7 @@ def gwas(
     an IID column. Missing calls are not imputed.
     """
     check(gt)
-    resolve(options)
+    runner = ArrayRunner("gwas", options)
     dtype = float_type(dtype)
     phenotypes = read_samples(pheno, gt, "pheno")
     covariates = phenotypes[[]] if covar is None else read_samples(covar, gt, "covar", categories=True)
@@ -157,7 +157,7 @@ def gwas(
     factors = gt.calls >= 0, g, g * g
     sums = [x.astype(dtype).T @ np.hstack(blocks) for x, blocks in zip(factors, features, strict=True)]
     fits: list[list[tuple[np.ndarray, ...]]] = [[] for _ in models]
-    for batch in row_batches(sums, options):
+    for batch in row_batches(runner, sums):
         shares = [np.split(x, at, axis=1) for x, at in zip(batch, edges, strict=True)]
         for model, done, *own in zip(models, fits, *shares, strict=True):
             done.append(model.fit(*own))

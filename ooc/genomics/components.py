@@ -14,9 +14,12 @@ from ooc.genomics.io.matching import match, named_by
 from ooc.genomics.io.tables import TableLike
 from ooc.genomics.relationship import relationship, scaled, scaling_frequency, shared_calls
 from ooc.genomics.results import collected
-from ooc.options import resolve
+from ooc.linalg.operands import runner_for
+from ooc.linalg.truncated import leading_eigenpairs, leading_triplets
+from ooc.namespace.loops import ArrayRunner
 
 # Up to here, the relationship matrix costs less than the passes that an iteration makes over the calls.
+# The benchmark job "pca" is on this side of it.
 _FEW_SAMPLES = 8192
 
 
@@ -49,6 +52,7 @@ class Components:
         `other_gt` lacks count as missing calls.
         """
         check(other_gt)
+        runner = ArrayRunner("project", options)
         ours, calls, dtype = np.arange(len(self.variants)), other_gt.calls, self.values.dtype
         if not other_gt.variants.equals(self.variants):
             found = match(named_by(self.variants), other_gt.variants, lambda _: "The projected genotypes")
@@ -64,13 +68,13 @@ class Components:
             calls = ooc.where(found.flipped & (calls >= 0), 2 - calls, calls)
         z = scaled(calls, self._p[ours], dtype)
         if self._mean_impute:
-            self.loadings = ooc.persist(self.loadings, **options)
+            self.loadings = runner.persist(self.loadings)
             coordinates = z @ taken(self.loadings, ours, 0) * self._inverse_singular
         else:
             original = taken(self._gt.calls, ours, 1)
             related = z @ scaled(original, self._p[ours], dtype).T / shared_calls(calls, original, dtype)
             coordinates = related @ (self.vectors * self._inverse_singular**2 * len(self.variants))
-        return collected([coordinates], options)[0]
+        return collected(runner, [coordinates])[0]
 
 
 def pca(
@@ -93,17 +97,18 @@ def pca(
         raise ValueError(
             f"k={k} is impossible for {samples} samples x {variants} variants. Pass 1 to {min(gt.shape)}."
         )
-    p = scaling_frequency(gt, freq, options)
-    fits = samples**2 * dtype.itemsize <= resolve(options).budget // 4
+    runner = runner_for("pca", options)
+    p = scaling_frequency(gt, freq, runner)
+    fits = samples**2 * dtype.itemsize <= runner.budget // 4
     if mean_impute and not (fits and samples <= min(_FEW_SAMPLES, variants)):
-        u, s, _ = ooc.linalg.truncated_svd(scaled(gt.calls, p, dtype), k, **options)
-        vectors, singular = collected([u, s], options)
+        u, s, _ = leading_triplets(runner, scaled(gt.calls, p, dtype), k)
+        vectors, singular = collected(runner, [u, s])
         values = singular**2 / variants
     else:
-        matrix = ooc.persist(relationship(gt, p, mean_impute, dtype), **options)
+        matrix = runner.persist(relationship(gt, p, mean_impute, dtype))
         if not mean_impute:
-            _require_shared_calls(gt, collected([ooc.isnan(matrix).sum(1)], options)[0])
-        values, vectors = collected(ooc.linalg.truncated_eigh(matrix, k, **options), options)
+            _require_shared_calls(gt, collected(runner, [ooc.isnan(matrix).sum(1)])[0])
+        values, vectors = collected(runner, leading_eigenpairs(runner, matrix, k))
     # Signs are arbitrary, so choose them in a way that does not depend on the budget.
     vectors = vectors * np.sign(vectors[abs(vectors).argmax(0), np.arange(k)])
     return Components(gt, p, mean_impute, values, vectors)

@@ -1,6 +1,5 @@
 """Allele frequencies and missingness."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,21 +11,20 @@ from ooc.genomics.io import tables
 from ooc.genomics.io.matching import Named, match, upper
 from ooc.genomics.io.tables import TableLike
 from ooc.genomics.results import collected
-from ooc.options import resolve
+from ooc.namespace.loops import ArrayRunner
 
 _FREQUENCY_COLUMNS = ("ID", "REF", "ALT", "ALT_FREQS")
 
 
-def counted(gt: Genotypes, options: Mapping[str, Any]) -> Counts:
+def counted(gt: Genotypes, runner: ArrayRunner) -> Counts:
     """The counts of `gt`, from one pass the first time."""
     check(gt)
-    resolve(options)
     chosen = founders(gt)
     if gt._counts is None or not np.array_equal(chosen, gt._founders):
         # Weights, unlike a subset of the samples, leave the calls packed until they reach the device.
         groups = np.stack([np.ones_like(chosen), chosen], 1).astype(np.int8)
         parts = [ooc.matmul(x.T, groups, dtype=np.int32) for x in (gt.calls, gt.calls < 0)]
-        total, missing = (x.T.astype(np.int64) for x in collected(parts, options))
+        total, missing = (x.T.astype(np.int64) for x in collected(runner, parts))
         alt = total + missing
         gt._counts = Counts(missing[0], alt[0], chosen.sum() - missing[1], alt[1])
         gt._founders = chosen
@@ -39,7 +37,7 @@ def _founder_frequency(counts: Counts) -> np.ndarray:
 
 def frequency(gt: Genotypes, *, dtype: Any = None, **options: Any) -> pd.DataFrame:
     """Each variant's ALT frequency among founders, as `plink2 --freq`. It is exact whatever `dtype`."""
-    counts = counted(gt, options)
+    counts = counted(gt, ArrayRunner("frequency", options))
     table = gt.variants[["CHROM", "ID", "REF", "ALT"]]
     return table.assign(ALT_FREQS=_founder_frequency(counts), OBS_CT=2 * counts.founder_calls)
 
@@ -47,8 +45,8 @@ def frequency(gt: Genotypes, *, dtype: Any = None, **options: Any) -> pd.DataFra
 def missingness(gt: Genotypes, *, dtype: Any = None, **options: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
     """Missing calls per sample and per variant, as `plink2 --missing`. They are exact whatever `dtype`."""
     check(gt)
-    missing = gt.calls < 0
-    by_sample, by_variant = collected([missing.sum(axis, dtype=np.int32) for axis in (1, 0)], options)
+    runner, missing = ArrayRunner("missingness", options), gt.calls < 0
+    by_sample, by_variant = collected(runner, [missing.sum(axis, dtype=np.int32) for axis in (1, 0)])
 
     def table(ids: pd.DataFrame, counts: np.ndarray, total: int) -> pd.DataFrame:
         return ids.assign(MISSING_CT=counts.astype(np.int64), OBS_CT=total, F_MISS=counts / total)
@@ -60,11 +58,10 @@ def missingness(gt: Genotypes, *, dtype: Any = None, **options: Any) -> tuple[pd
 
 
 def alt_frequency(
-    gt: Genotypes, freq: TableLike | None, options: Mapping[str, Any], among: np.ndarray | None = None
+    gt: Genotypes, freq: TableLike | None, runner: ArrayRunner, among: np.ndarray | None = None
 ) -> np.ndarray:
     """The frequency of each variant, or of those `among`: from `freq` or else counted, and 0.5 if unknown."""
     check(gt)
-    resolve(options)
     among = np.arange(gt.shape[1]) if among is None else among
     if freq is not None:
         p = _looked_up(gt, freq, among)
@@ -75,9 +72,9 @@ def alt_frequency(
         )
     elif 8 * len(among) < gt.shape[1]:
         # A score of a few variants should not read all the others.
-        p = _founder_frequency(counted(gt[:, among], options))
+        p = _founder_frequency(counted(gt[:, among], runner))
     else:
-        p = _founder_frequency(counted(gt, options))[among]
+        p = _founder_frequency(counted(gt, runner))[among]
     return np.nan_to_num(p, nan=0.5)
 
 

@@ -13,6 +13,7 @@ from ooc.genomics.counts import alt_frequency, counted
 from ooc.genomics.genotypes import Genotypes, check, float_type, founders, taken
 from ooc.genomics.io.tables import TableLike
 from ooc.genomics.results import row_batches
+from ooc.namespace.loops import ArrayRunner
 
 _SHORTEST_BLOCK = 16
 
@@ -33,6 +34,7 @@ def ld_prune(
     """
     check(gt)
     float_type(dtype)
+    runner = ArrayRunner("ld_prune", options)
     if operator.index(window) < 1:
         raise ValueError(f"window={window} holds no pair. Pass a number of variants, such as 50.")
     if not 0 <= r2 <= 1:
@@ -40,7 +42,7 @@ def ld_prune(
     chosen = founders(gt)
     if chosen.sum() < 2:
         raise ValueError("Linkage is measured among founders (0 for both parents), and there are under two.")
-    p, counts = alt_frequency(gt, freq, options), counted(gt, options)
+    p, counts = alt_frequency(gt, freq, runner), counted(gt, runner)
     chromosomes = pd.factorize(gt.variants["CHROM"])[0]
     order = np.lexsort((gt.variants["POS"], chromosomes))
     chromosomes, rarity = chromosomes[order], -np.minimum(p, 1 - p)[order]
@@ -50,7 +52,7 @@ def ld_prune(
 
     links = _links(gt, order, chosen, block, r2)
     later = 0
-    for batch in row_batches(links, options):
+    for batch in row_batches(runner, links):
         for row in np.hstack(batch):
             # The row covers the previous block and the variant's own.
             earlier = np.flatnonzero(row) + (later // block - 1) * block

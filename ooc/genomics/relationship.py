@@ -1,7 +1,6 @@
 """Standardised genotypes and the genetic relationship matrix."""
 
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,14 +11,15 @@ from ooc.array import Array
 from ooc.genomics.counts import alt_frequency, counted
 from ooc.genomics.genotypes import Genotypes, float_type
 from ooc.genomics.io.tables import TableLike
+from ooc.namespace.loops import ArrayRunner
 
 
 def scaled(calls: Array, p: np.ndarray, dtype: np.dtype) -> Array:
     variance = 2 * p * (1 - p)
     scale = 1 / np.sqrt(np.where(variance > 0, variance, np.inf))
     # Subtracting the nearest whole number first keeps the digits of a frequency near 1.
-    whole = np.round(2 * p)
-    centred = (calls - whole.astype(np.int8)).astype(dtype) - (2 * p - whole).astype(dtype)
+    nearest = np.round(2 * p)
+    centred = (calls - nearest.astype(np.int8)).astype(dtype) - (2 * p - nearest).astype(dtype)
     return ooc.where(calls < 0, 0, centred * scale.astype(dtype))
 
 
@@ -28,10 +28,10 @@ def shared_calls(first: Array, second: Array, dtype: np.dtype) -> Array:
     return ooc.matmul(first >= 0, (second >= 0).T, dtype=np.int32).astype(dtype)
 
 
-def scaling_frequency(gt: Genotypes, freq: TableLike | None, options: Mapping[str, Any]) -> np.ndarray:
-    p = alt_frequency(gt, freq, options)
+def scaling_frequency(gt: Genotypes, freq: TableLike | None, runner: ArrayRunner) -> np.ndarray:
+    p = alt_frequency(gt, freq, runner)
     if freq is None:
-        counts = counted(gt, options)
+        counts = counted(gt, runner)
         lost = ((p == 0) | (p == 1)) & (counts.alt != 2 * p * (gt.shape[0] - counts.missing))
         if lost.any():
             warnings.warn(
@@ -56,7 +56,7 @@ def standardize(
     `options` serve the pass that counts frequencies, if `gt` has not had it and there is no `freq`.
     """
     dtype = float_type(dtype)
-    p = scaling_frequency(gt, freq, options)
+    p = scaling_frequency(gt, freq, ArrayRunner("standardize", options))
     return scaled(gt.calls, p, dtype)
 
 
@@ -73,4 +73,4 @@ def grm(
     Each pair is divided by the number of variants called in both, or with `mean_impute` by that of all.
     """
     dtype = float_type(dtype)
-    return relationship(gt, scaling_frequency(gt, freq, options), mean_impute, dtype)
+    return relationship(gt, scaling_frequency(gt, freq, ArrayRunner("grm", options)), mean_impute, dtype)

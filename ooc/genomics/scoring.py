@@ -1,7 +1,6 @@
 """Polygenic scores."""
 
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from ooc.genomics.io.matching import Match, Named, match
 from ooc.genomics.io.tables import TableLike
 from ooc.genomics.io.weights import Weights, read_weights
 from ooc.genomics.results import collected
-from ooc.options import resolve
+from ooc.namespace.loops import ArrayRunner
 
 
 def score(
@@ -34,8 +33,7 @@ def score(
     counted by reason in a warning and in the result's `attrs["skipped"]`.
     """
     check(gt)
-    resolve(options)
-    dtype = float_type(dtype)
+    runner, dtype = ArrayRunner("score", options), float_type(dtype)
     table = read_weights(weights, "weights", dtype)
     found = _matched(gt, table)
     # In the order of the genotypes, which are the larger input.
@@ -48,11 +46,11 @@ def score(
             f"{table.rows.place(bad[0])}: the weight {name!r} is missing. Write 0, or remove the row."
         )
     calls = taken(gt.calls, found.variants, 1)
-    dosage = _dosages(gt, found, mean_impute, freq, dtype, options)
+    dosage = _dosages(gt, found, mean_impute, freq, dtype, runner)
     # With s = -1 where REF is named, the dosage of a call is 1 + s(g - 1), and a missing call has g = -1.
     signs = np.stack([np.where(found.flipped, -1, 1), np.ones(len(order))], 1).astype(np.int8)
     tallies = [ooc.matmul(x, signs, dtype=np.int32) for x in (calls, calls < 0)]
-    sums, total, missing = collected([dosage @ taken(ooc.asarray(values), found.rows, 0), *tallies], options)
+    sums, total, missing = collected(runner, [dosage @ taken(ooc.asarray(values), found.rows, 0), *tallies])
     called = len(order) - missing[:, 1].astype(np.int64)
     named = called + total[:, 0] - signs[:, 0].sum() + 2 * missing[:, 0]
     denominator = np.full_like(called, 2 * len(order)) if mean_impute else 2 * called
@@ -82,9 +80,10 @@ def apply_weights(
     `variants` has the id and the allele of each row of `w`, which are matched as in `score`.
     """
     check(gt)
-    resolve(options)
-    dtype = float_type(dtype)
-    w = ooc.open(w) if isinstance(w, str) or hasattr(w, "__fspath__") else ooc.asarray(w)
+    runner, dtype = ArrayRunner("apply_weights", options), float_type(dtype)
+    if isinstance(w, str) or hasattr(w, "__fspath__"):
+        w = ooc.open(w, storage_options=runner.options.storage_options)
+    w = ooc.asarray(w)
     table = read_weights(variants, "variants", None)
     if w.ndim not in (1, 2) or w.shape[0] != len(table.additive):
         raise ValueError(
@@ -92,7 +91,7 @@ def apply_weights(
             "for each, and a column for each score."
         )
     found = _matched(gt, table)
-    return _dosages(gt, found, mean_impute, freq, dtype, options) @ taken(w, found.rows, 0).astype(dtype)
+    return _dosages(gt, found, mean_impute, freq, dtype, runner) @ taken(w, found.rows, 0).astype(dtype)
 
 
 def _matched(gt: Genotypes, table: Weights) -> Match:
@@ -121,12 +120,12 @@ def _dosages(
     mean_impute: bool,
     freq: TableLike | None,
     dtype: np.dtype,
-    options: Mapping[str, Any],
+    runner: ArrayRunner,
 ) -> Array:
     """Samples x matched rows: the copies of the named allele."""
     calls = taken(gt.calls, found.variants, 1)
     fill = np.zeros(len(found.rows))
     if mean_impute:
-        p = alt_frequency(gt, freq, options, found.variants)
+        p = alt_frequency(gt, freq, runner, found.variants)
         fill = 2 * np.where(found.flipped, 1 - p, p)
     return ooc.where(calls < 0, fill.astype(dtype), ooc.where(found.flipped, 2 - calls, calls).astype(dtype))

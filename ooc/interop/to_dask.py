@@ -10,7 +10,7 @@ import numpy as np
 from ooc import graph
 from ooc.graph import Node
 from ooc.interop.display import stored_chunks
-from ooc.jobs import compute as jobs
+from ooc.jobs.compute import compute
 from ooc.ops.movement.indexing import index
 from ooc.options import Options
 
@@ -26,7 +26,7 @@ class _Blocks:
     ndim: int
 
     def __getitem__(self, key: Any) -> np.ndarray:
-        return jobs.compute([index(self.node, key)], self.options)[0]
+        return compute([index(self.node, key)], self.options)[0]
 
 
 def to_dask(x: Node, chunks: Any, options: Options) -> Any:

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Iterator
 from typing import Any
 
 from xarray.namedarray.parallelcompat import ChunkManagerEntrypoint
 
 import ooc
-from ooc.options import resolve
+from ooc.options import NAMES, resolve
 
 
 class _Namespace:
@@ -21,19 +18,6 @@ class _Namespace:
 
     def full(self, *args: Any, chunks: Any = None, **kwargs: Any) -> Any:
         return ooc.full(*args, **kwargs)
-
-
-def _slabs(x: Any, nbytes: int) -> Iterator[tuple[slice, ...]]:
-    """Boxes of at most `nbytes`, or one element, that cover `x` in C order."""
-    sides = [
-        min(max(nbytes // (x.itemsize * math.prod(x.shape[axis + 1 :])), 1), size)
-        for axis, size in enumerate(x.shape)
-    ]
-    cuts = [
-        [slice(start, min(start + side, size)) for start in range(0, size, side)]
-        for side, size in zip(sides, x.shape, strict=True)
-    ]
-    return itertools.product(*cuts)
 
 
 class ChunkManager(ChunkManagerEntrypoint):
@@ -81,13 +65,20 @@ class ChunkManager(ChunkManagerEntrypoint):
             raise ValueError(
                 "ooc cannot delay xarray's writing. Leave out compute=False, or use x.to_dask()."
             )
-        regions, budget = kwargs.get("regions") or [None] * len(sources), resolve({}).budget
+        # Not at the top, since that would import JAX whenever xarray looks for its plugins.
+        from ooc.jobs.runner import Runner
+
+        # xarray passes its own arguments together with the user's `chunkmanager_store_kwargs`.
+        options = resolve({name: value for name, value in kwargs.items() if name in NAMES})
+        runner = Runner("Writing for xarray", options, margin=2)
+        regions, slab_bytes = kwargs.get("regions") or [None] * len(sources), runner.budget // 4
         for x, target, region in zip(sources, targets, regions, strict=True):
             starts = [side.start or 0 for side in region] if region else [0] * x.ndim
-            # The rest of the budget is for making the slab, and for the copies that encoding it takes.
-            for box in _slabs(x, budget // 4) if x.size else ():
-                place = tuple(slice(at + s.start, at + s.stop) for at, s in zip(starts, box, strict=True))
-                target[place or ...] = x[box].compute()
+            # The rest of the budget is for making the next slab, and for the copies that encoding takes.
+            with runner.holding(slab_bytes):
+                for box, values in runner.in_c_order(x._node, slab_bytes // x.itemsize):
+                    place = tuple(slice(at + s.start, at + s.stop) for at, s in zip(starts, box, strict=True))
+                    target[place or ...] = values
 
     def apply_gufunc(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(

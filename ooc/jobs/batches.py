@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,21 +14,22 @@ from jax.sharding import Sharding
 from ooc import graph
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
-from ooc.jobs import compute as jobs
+from ooc.jobs.compute import PERSISTED_SHARE, plan_in_memory
+from ooc.jobs.runner import Runner
+from ooc.jobs.shared_parts import shared_by_slabs
 from ooc.jobs.to_jax import check_divisible, placement
 from ooc.options import Options
 from ooc.scheduler.executors.choice import machine_for
-from ooc.scheduler.fusion.cuts import fuse
 from ooc.scheduler.fusion.pushdown import push_down
-from ooc.scheduler.plan import Output
-from ooc.scheduler.planning.planner import make_plan
+from ooc.scheduler.planning.refusal import too_little
 from ooc.scheduler.runtime.compiler import numpy_semantics
+from ooc.scheduler.runtime.devices import find_devices
 from ooc.units import format_bytes, parse_bytes
 
-# Batches are computed in blocks, so that each job has enough to do. One block is handed out while
-# the next is made.
-_BLOCK_SHARE, _LARGEST_BLOCK = 4, 128 * 2**20
-_MOST_BUDGETS_TRIED = 8
+# Batches are cut from larger slabs, so that each job has enough to do. One slab is handed out while the
+# next is made, so two of them take half the budget.
+_SLAB_SHARE, _LARGEST_SLAB = 4, 128 * 2**20
+_MOST_BUDGETS_TRIED = 12
 
 
 def batches(node: Node, size: int, axis: int, device: Any, options: Options) -> Iterator[jax.Array]:
@@ -45,20 +45,25 @@ def batches(node: Node, size: int, axis: int, device: Any, options: Options) -> 
         advice = f" The axis has length {length}: slice it to a multiple of the batch size, or change that."
         check_divisible(sharding, _rows(node, axis, 0, rows).shape, advice)
 
-    rows, block_options = _blocks(node, size, axis, options)
+    if not node.size:
+        shapes = (_rows(node, axis, start, size).shape for start in range(0, length, size))
+        return (_placed(np.empty(shape, node.dtype), sharding) for shape in shapes)
+    if options.device is None and options.executor is None:
+        # `jax.default_device` holds for this thread alone, and the jobs run on another.
+        options = replace(options, device=str(find_devices(None)[0]))
+    runner = Runner("batches", replace(options, memory=options.budget))
+    rows = _rows_per_slab(node, size, axis, runner.options)
 
     def on_their_way() -> Iterator[jax.Array]:
-        x = _with_shared_parts_persisted(node, axis, options) if rows < length else node
-        with ThreadPoolExecutor(1, "ooc-batches") as pool:
-            coming = pool.submit(jobs.compute, [_rows(x, axis, 0, rows)], block_options)
-            for start in range(0, length, rows):
-                (block,) = coming.result()
-                if start + rows < length:
-                    coming = pool.submit(jobs.compute, [_rows(x, axis, start + rows, rows)], block_options)
-                for offset in range(0, block.shape[axis], size):
-                    # A copy, so that a batch that the caller keeps does not keep its block.
+        slab = _rows(node, axis, 0, rows).shape
+        slabs = runner.slabs(runner.for_slabs(node, slab), slab, ahead=True)
+        with runner.holding(_handed_out(node, axis, rows, size)), closing(slabs):
+            for _, values in slabs:
+                for offset in range(0, values.shape[axis], size):
+                    # A copy, so that a batch that the caller keeps does not keep its slab.
                     key = (*[slice(None)] * axis, slice(offset, offset + size))
-                    yield _placed(block[key].copy(), sharding)
+                    yield _placed(values[key].copy(), sharding)
+                del values
 
     def one_ahead() -> Iterator[jax.Array]:
         coming = on_their_way()
@@ -77,56 +82,52 @@ def _placed(values: np.ndarray, sharding: Sharding) -> jax.Array:
         return jax.device_put(values, sharding)
 
 
-def _blocks(node: Node, size: int, axis: int, options: Options) -> tuple[int, Options]:
-    """The length of the blocks that batches are cut from, and the options that compute one."""
+def _handed_out(node: Node, axis: int, rows: int, size: int) -> int:
+    """The bytes of a slab, and of the two batches copied out of it: the caller's, and the one on its way."""
+    return _rows(node, axis, 0, rows).nbytes + 2 * _rows(node, axis, 0, size).nbytes
+
+
+def _rows_per_slab(node: Node, size: int, axis: int, options: Options) -> int:
+    """A multiple of `size` whose jobs fit. A budget that is too small is refused now, not in the loop."""
     budget, batch_bytes = options.budget, _rows(node, axis, 0, size).nbytes
+    shared = shared_by_slabs(push_down([node])[0], _rows(node, axis, 0, size).shape, machine_for(options))
 
-    def reserved(rows: int) -> int:
-        # The caller holds one batch and the next is on its way, both copied out of the block.
-        return _rows(node, axis, 0, rows).nbytes + 2 * batch_bytes
+    def reserved(rows: int, memory: int) -> int:
+        persisted = min(sum(part.nbytes for part in shared), memory // PERSISTED_SHARE)
+        return _handed_out(node, axis, rows, size) + persisted * (rows < node.shape[axis])
 
-    def checked(rows: int, memory: int) -> Options:
-        trial = replace(options, memory=max(memory - reserved(rows), 1), progress=False)
+    def check(rows: int, memory: int) -> None:
+        trial = replace(options, memory=max(memory - reserved(rows, memory), 1))
         for start in {0, (node.shape[axis] - 1) // rows * rows}:
-            make_plan([_rows(node, axis, start, rows)], [Output("memory")], machine_for(trial))
-        return trial
+            plan_in_memory([_rows(node, axis, start, rows)], trial)
 
-    per_block = min(budget // _BLOCK_SHARE, _LARGEST_BLOCK) // max(batch_bytes, 1)
-    if per_block > 1:
-        # A power of two, like the default chunks, so that blocks tend to end where chunks do.
-        rows = size << (per_block.bit_length() - 1)
+    per_slab = min(budget // _SLAB_SHARE, _LARGEST_SLAB) // max(batch_bytes, 1)
+    if per_slab > 1:
+        # A power of two, like the default chunks, so that slabs tend to end where chunks do.
+        rows = size << (per_slab.bit_length() - 1)
         with suppress(MemoryBudgetError):
-            return rows, checked(rows, budget)
+            check(rows, budget)
+            return rows
     memory, tries = budget, 0
     while True:
         try:
-            trial = checked(size, memory)
+            check(size, memory)
             break
         except MemoryBudgetError as error:
             # No budget helps if the device's memory or a worker's limit is what is too small.
             if error._enough_memory is None or (tries := tries + 1) > _MOST_BUDGETS_TRIED:
                 raise
             # It is the rounded figure that the user will pass.
-            wanted = max(error._enough_memory + reserved(size), memory + 1)
+            wanted = max(error._enough_memory + reserved(size, memory), memory + 1)
             memory = parse_bytes(format_bytes(wanted * 1.006), "memory")
     if memory > budget:
-        raise MemoryBudgetError(
-            f'Batches of {format_bytes(batch_bytes)} do not fit in memory="{format_bytes(budget)}" with '
-            f'those that are read ahead and the work that makes them. Pass memory="{format_bytes(memory)}" '
-            "or more, or a smaller size."
-        )
-    return size, trial
+        cause = "others are read ahead of it, and making them takes memory too"
+        subject = f"A batch of {format_bytes(batch_bytes)}"
+        raise too_little(subject, "memory", budget, cause, memory, ", or a smaller size")
+    return size
 
 
 def _rows(x: Node, axis: int, start: int, count: int) -> Node:
     return graph.sliced(
         x, [range(n)[start : start + count] if i == axis else range(n) for i, n in enumerate(x.shape)]
     )
-
-
-def _with_shared_parts_persisted(x: Node, axis: int, options: Options) -> Node:
-    """`x` with the values that every block needs, such as a mean over all rows, computed once."""
-    (x,) = push_down([x])
-    needed = fuse(push_down([_rows(x, axis, max(x.shape[axis] - 2, 0), 2)]), machine_for(options)).kept
-    shared = [node for node in graph.walk([x], lambda n: () if n in needed else n.operands) if node in needed]
-    return graph.substitute([x], dict(zip(shared, jobs.persist(shared, options), strict=True)))[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import closing
@@ -28,13 +29,16 @@ from ooc.scheduler.runtime.devices import find_devices
 from ooc.scheduler.runtime.out_of_memory import replanning
 
 # Persisted values stay in memory while all of them together fit this share of the budget.
-_PERSISTED_SHARE = 4
+PERSISTED_SHARE = 4
 # On a cluster, each job that uses them sends them to every worker.
 _MOST_PERSISTED_TO_SEND = 4 * 2**20
+# A selection up to this size is read without a plan, which would take longer than the reading.
 _DIRECT_BYTES, _DIRECT_NODES = 2**20, 16
 
 # The bytes of memory that each persisted array holds.
 _persisted: weakref.WeakKeyDictionary[Reader, int] = weakref.WeakKeyDictionary()
+# Summing them would fail if another thread added one meanwhile.
+_counting = threading.Lock()
 
 
 def explain(nodes: Sequence[Node], options: Options) -> Plan:
@@ -50,16 +54,24 @@ def compute(nodes: Sequence[Node], options: Options) -> list[np.ndarray]:
     return replanning(functools.partial(_compute, nodes), options)
 
 
+def plan_in_memory(nodes: Sequence[Node], options: Options) -> Plan:
+    return make_plan(nodes, [Output("memory")] * len(nodes), machine_for(options))
+
+
 def _compute(nodes: Sequence[Node], options: Options) -> list[np.ndarray]:
-    plan = make_plan(nodes, [Output("memory")] * len(nodes), machine_for(options))
+    plan = plan_in_memory(nodes, options)
     sinks = [MemorySink(node.shape, node.dtype) for node in nodes]
     run(plan, sinks, options)
     return [sink.array for sink in sinks]
 
 
+def scratch_for(options: Options) -> Scratch:
+    return Scratch(options.scratch, options.storage_options)
+
+
 def run(plan: Plan, sinks: Sequence[Sink], options: Options) -> None:
     """Execute a plan that does not resume, with its spills in `scratch`."""
-    with closing(Scratch(options.scratch, options.storage_options)) as scratch:
+    with closing(scratch_for(options)) as scratch:
         scratch.require(plan.spill_bytes, plan.spill_files)
         execute(plan, sinks, scratch, options)
 
@@ -72,7 +84,8 @@ def _persist(nodes: Sequence[Node], options: Options) -> list[Node]:
     wanted = [node for node in dict.fromkeys(nodes) if not _is_persisted(node)]
     if not wanted:
         return list(nodes)
-    room = options.budget // _PERSISTED_SHARE - sum(_persisted.values())
+    with _counting:
+        room = options.budget // PERSISTED_SHARE - sum(_persisted.values())
     if options.executor is not None:
         room = min(room, _MOST_PERSISTED_TO_SEND)
     in_memory = set()
@@ -86,7 +99,7 @@ def _persist(nodes: Sequence[Node], options: Options) -> list[Node]:
         )
     except MemoryBudgetError:
         plan = make_plan(wanted, [Output("chunks")] * len(wanted), machine_for(options))
-    kept = Scratch(options.scratch, options.storage_options)
+    kept = scratch_for(options)
     try:
         on_disk = sum(
             node.nbytes for node, chunk in zip(wanted, plan.chunks, strict=True) if chunk is not None
@@ -105,7 +118,8 @@ def _persist(nodes: Sequence[Node], options: Options) -> list[Node]:
     done = {}
     for node, sink in zip(wanted, sinks, strict=True):
         reader = sink.reader()
-        _persisted[reader] = node.nbytes if isinstance(reader, MemoryReader) else 0
+        with _counting:
+            _persisted[reader] = node.nbytes if isinstance(reader, MemoryReader) else 0
         done[node] = graph.source(reader)
     return [done.get(node, node) for node in nodes]
 

@@ -22,7 +22,7 @@ from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
-from ooc.jobs import compute as jobs
+from ooc.jobs.compute import run
 from ooc.options import Options, available_memory
 from ooc.scheduler.executors.choice import machine_for
 from ooc.scheduler.plan import Output
@@ -105,7 +105,7 @@ def _sharded(node: Node, sharding: Sharding, options: Options) -> jax.Array:
         _HostShard(x.shape, x.dtype) if on_host else _DeviceShard(x.shape, x.dtype, owners[x][0])
         for x in shards
     ]
-    jobs.run(plan, sinks, options)
+    run(plan, sinks, options)
     placed = [
         jax.device_put(sink.array, owner)
         for x, sink in zip(shards, sinks, strict=True)

@@ -15,7 +15,7 @@ from numpy.linalg import LinAlgError
 
 import ooc
 from ooc.linalg.operands import Block, adjoint, double, epsilon, not_finite
-from ooc.linalg.runner import Runner
+from ooc.namespace.loops import ArrayRunner
 
 _MOST_ROUNDS = 16
 # How many double-precision squares of the block's width `extend` has on the host at once.
@@ -25,7 +25,9 @@ SQUARES = 8
 class Space:
     """Where tall blocks live: on the host as NumPy arrays, or persisted as ooc arrays."""
 
-    def __init__(self, runner: Runner, length: int, dtype: np.dtype, *, on_host: bool, seed: int = 0) -> None:
+    def __init__(
+        self, runner: ArrayRunner, length: int, dtype: np.dtype, *, on_host: bool, seed: int = 0
+    ) -> None:
         self.runner, self.length, self.dtype, self.on_host = runner, length, dtype, on_host
         self._random = (np.random if on_host else ooc.random).default_rng(seed)
 
@@ -63,12 +65,13 @@ def extend(space: Space, basis: Block | None, block: Block) -> Extension:
     x, gram = _in_range(space, x)
     for done in range(_MOST_ROUNDS):
         lengths = np.sqrt(gram.diagonal().real)
-        whole = lengths.min() > 0.5 if done else basis is None
+        # Columns that lost most of their length to the basis are largely rounding error.
+        kept_length = lengths.min() > 0.5 if done else basis is None
         lengths[lengths == 0] = 1
         values, whitening = np.linalg.eigh(gram / lengths / lengths[:, None])
         whitening /= np.sqrt(np.maximum(values, 8 * eps * max(values[-1], 1)))
         whitening /= lengths[:, None]
-        if whole and values[0] > 0.5:
+        if kept_length and values[0] > 0.5:
             break
         x = space.times(x, whitening)
         if done:

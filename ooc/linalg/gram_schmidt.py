@@ -10,9 +10,10 @@ import numpy as np
 import ooc
 from ooc.array import Array
 from ooc.linalg.basis import SQUARES, Space, extend
-from ooc.linalg.operands import adjoint, double, matrix, not_finite
+from ooc.linalg.operands import adjoint, double, matrix, not_finite, runner_for
+from ooc.linalg.panels import spans
 from ooc.linalg.results import QRResult
-from ooc.linalg.runner import Runner, spans
+from ooc.namespace.loops import ArrayRunner
 
 # Householder's method on the host has this many copies of the matrix at once.
 _HOST_COPIES = 8
@@ -30,14 +31,14 @@ def qr(a: Any, mode: str = "reduced", **options: Any) -> QRResult | Array:
     `mode` is "reduced", "complete" for a square `q`, or "r" for `r` alone. The diagonal of `r` is never
     negative, so the factors of a matrix of full rank do not depend on the budget.
     """
-    a, runner = matrix(a, "qr"), Runner("qr", options)
+    a, runner = matrix(a, "qr"), runner_for("qr", options)
     if mode not in ("reduced", "complete", "r"):
         raise ValueError(f'mode={mode!r} is not supported. Pass "reduced", "complete" or "r".')
     q, r = factor(runner, a, complete=mode == "complete", lazy_q=mode == "r")
     return r if mode == "r" else QRResult(q, r)
 
 
-def factor(runner: Runner, a: Array, *, complete: bool = False, lazy_q: bool = False) -> QRResult:
+def factor(runner: ArrayRunner, a: Array, *, complete: bool = False, lazy_q: bool = False) -> QRResult:
     """With `lazy_q`, the last product that makes `q` is left to whoever uses it."""
     m, n = a.shape
     count = m if complete else min(m, n)
@@ -71,7 +72,7 @@ def factor(runner: Runner, a: Array, *, complete: bool = False, lazy_q: bool = F
     return QRResult(q, space.join(*rs))
 
 
-def _on_host(runner: Runner, a: Array, complete: bool) -> QRResult:
+def _on_host(runner: ArrayRunner, a: Array, complete: bool) -> QRResult:
     values = runner.compute(a)
     if not np.isfinite(values).all():
         raise not_finite(runner.caller)

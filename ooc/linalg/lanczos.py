@@ -14,9 +14,10 @@ import numpy as np
 
 from ooc.linalg.basis import Space, extend
 from ooc.linalg.operands import Block, adjoint, double, epsilon
-from ooc.linalg.runner import Runner
+from ooc.namespace.loops import ArrayRunner
 
-# A pass with fewer columns than this is bound by reading, and so no faster.
+# A pass with fewer columns than this is bound by reading, and so no faster. The benchmark job
+# "svd" runs at this width.
 _NARROWEST_BLOCK = 32
 _MOST_BLOCKS, _FEWEST_BLOCKS = 16, 4
 # The projected matrix, its eigenvectors and LAPACK's workspace.
@@ -52,7 +53,7 @@ class Lanczos:
 
     @staticmethod
     def fitted(
-        runner: Runner, length: int, dtype: np.dtype, k: int, tol: float | None, maxiter: int, seed: int
+        runner: ArrayRunner, length: int, dtype: np.dtype, k: int, tol: float | None, maxiter: int, seed: int
     ) -> Lanczos:
         """The widest blocks and the longest basis that the budget allows."""
         if not 1 <= operator.index(k) <= length:
@@ -64,7 +65,7 @@ class Lanczos:
         if operator.index(maxiter) < 1:
             raise ValueError(f"maxiter must be at least 1, not {maxiter}.")
         square = _SQUARES * double(dtype).itemsize
-        runner.require(
+        runner.require_memory(
             4 * square * min(_FEWEST_BLOCKS * k, length) ** 2,
             f"it solves a dense problem of {min(_FEWEST_BLOCKS * k, length)} unknowns in each iteration",
             ", or a smaller k",
@@ -74,9 +75,9 @@ class Lanczos:
         capacity = min(side, max(_MOST_BLOCKS * _NARROWEST_BLOCK, 6 * width), length)
         # Appending copies the basis, and a few more blocks are alive besides.
         column, spare = length * dtype.itemsize, 6 * width + 2 * k
-        held = ((runner.budget // 2 - square * capacity**2) // column - spare) // 2
-        on_host = held >= min(_FEWEST_BLOCKS * width, length)
-        capacity = min(capacity, held) if on_host else capacity
+        affordable = ((runner.budget // 2 - square * capacity**2) // column - spare) // 2
+        on_host = affordable >= min(_FEWEST_BLOCKS * width, length)
+        capacity = min(capacity, affordable) if on_host else capacity
         nbytes = square * capacity**2 + on_host * column * (2 * capacity + spare)
         space = Space(runner, length, dtype, on_host=on_host, seed=operator.index(seed))
         return Lanczos(space, width, capacity, nbytes, max(float(tol), epsilon(dtype)), maxiter)
@@ -156,5 +157,5 @@ class Lanczos:
                 f"{self.space.runner.caller} did not converge in maxiter={maxiter} iterations: a residual is "
                 f"{self.excess:.3g} times what tol={self.tol:.3g} allows. Raise maxiter, tol or memory.",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )

@@ -10,8 +10,7 @@ import scipy.linalg
 import ooc
 from ooc.array import Array
 from ooc.linalg.gram_schmidt import factor
-from ooc.linalg.operands import adjoint, epsilon, system
-from ooc.linalg.runner import Runner
+from ooc.linalg.operands import adjoint, epsilon, runner_for, system
 from ooc.linalg.singular_values import factor_svd, require_squares
 from ooc.linalg.triangular import solve_by_panels
 
@@ -22,7 +21,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None, **options: Any) -> tuple[A
     Singular values up to `rcond` times the largest count as zero.
     """
     a, b, shape = system(a, b, "lstsq", square=False)
-    runner, (m, n) = Runner("lstsq", options), a.shape
+    runner, (m, n) = runner_for("lstsq", options), a.shape
     require_squares(runner, a, 1)
     if rcond is None:
         # NumPy works in double precision whatever the type, and its default grows with the longer side.

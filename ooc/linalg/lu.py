@@ -14,10 +14,11 @@ from scipy.linalg import get_lapack_funcs
 
 import ooc
 from ooc.array import Array
-from ooc.linalg.operands import double, epsilon, matrix, not_finite, system
+from ooc.linalg.operands import double, epsilon, matrix, not_finite, runner_for, system
+from ooc.linalg.panels import panel_width, spans
 from ooc.linalg.results import SlogdetResult
-from ooc.linalg.runner import Runner, spans
-from ooc.linalg.triangular import PANEL_SQUARES, minus_product, solve_by_panels, substitute
+from ooc.linalg.triangular import minus_product, solve_by_panels, substitute
+from ooc.namespace.loops import ArrayRunner
 
 # The row numbers, pivots and their temporaries.
 _BYTES_PER_ROW = 64
@@ -39,12 +40,12 @@ class _ZeroPivotError(Exception):
     """The argument is the column."""
 
 
-def _factor(runner: Runner, a: Array) -> Factors:
+def _factor(runner: ArrayRunner, a: Array) -> Factors:
     n = len(a)
-    runner.require(
+    runner.require_memory(
         4 * n * max(_BYTES_PER_ROW, 2 * a.itemsize), f"pivoting needs a column of all {n} rows at once"
     )
-    width = min(runner.panel_width(a.dtype, PANEL_SQUARES), runner.budget // (4 * n * a.itemsize))
+    width = min(panel_width(runner.budget, a.dtype), runner.budget // (4 * n * a.itemsize))
     width = 1 << (width.bit_length() - 1)
     a, waiting = runner.settled(a), np.arange(n)
     order, pivots, swaps = np.arange(n), np.empty(n, a.dtype), 0
@@ -80,7 +81,7 @@ def _factor(runner: Runner, a: Array) -> Factors:
 
 
 def _eliminate(
-    runner: Runner, panel: np.ndarray, rows: np.ndarray, order: np.ndarray, start: int
+    runner: ArrayRunner, panel: np.ndarray, rows: np.ndarray, order: np.ndarray, start: int
 ) -> tuple[np.ndarray, int]:
     """Factor `panel`, whose rows are `rows`, and bring the pivots' rows to the front of `order`.
 
@@ -105,7 +106,7 @@ def _rows(x: Array, rows: np.ndarray) -> Array:
     return x[rows[0] : rows[-1] + 1] if consecutive else x[rows]
 
 
-def _substituted(runner: Runner, factors: Factors, b: Array | None) -> Array:
+def _substituted(runner: ArrayRunner, factors: Factors, b: Array | None) -> Array:
     """The solution for `b`, or for the identity."""
     packed, order = factors.packed, factors.order
     if b is None:
@@ -116,7 +117,7 @@ def _substituted(runner: Runner, factors: Factors, b: Array | None) -> Array:
     return solve_by_panels(runner, packed, halfway, lower=False)
 
 
-def _solve(runner: Runner, a: Array, b: Array | None) -> Array:
+def _solve(runner: ArrayRunner, a: Array, b: Array | None) -> Array:
     with runner.holding(len(a) * _BYTES_PER_ROW):
         try:
             factors = _factor(runner, a)
@@ -129,7 +130,7 @@ def _solve(runner: Runner, a: Array, b: Array | None) -> Array:
         return _substituted(runner, factors, b)
 
 
-def _refuse_noise(runner: Runner, factors: Factors) -> None:
+def _refuse_noise(runner: ArrayRunner, factors: Factors) -> None:
     """Take for zero a pivot that is only rounding error, as that of a singular matrix usually is.
 
     A pivot is suspect if half its digits cancelled. Systems with known solutions then decide.
@@ -150,17 +151,17 @@ def _refuse_noise(runner: Runner, factors: Factors) -> None:
 def solve(a: Any, b: Any, /, **options: Any) -> Array:
     """The `x` for which `a @ x = b`, for a vector or matrix `b`, with pivoting over all rows."""
     a, b, shape = system(a, b, "solve")
-    runner = Runner("solve", options)
+    runner = runner_for("solve", options)
     return (_solve(runner, a, b) if a.size else b).reshape(shape)
 
 
 def inv(a: Any, /, **options: Any) -> Array:
     """The inverse. To apply it to something, `solve` is faster and more accurate."""
-    a, runner = matrix(a, "inv", square=True), Runner("inv", options)
+    a, runner = matrix(a, "inv", square=True), runner_for("inv", options)
     return _solve(runner, a, None) if a.size else a
 
 
-def _determinant(runner: Runner, a: Array) -> tuple[np.ndarray, np.ndarray]:
+def _determinant(runner: ArrayRunner, a: Array) -> tuple[np.ndarray, np.ndarray]:
     """The sign, and the logarithm of the size, in double precision."""
     pivots, swaps = np.ones(1), 0
     if a.size:
@@ -176,7 +177,7 @@ def _determinant(runner: Runner, a: Array) -> tuple[np.ndarray, np.ndarray]:
 def slogdet(a: Any, /, **options: Any) -> SlogdetResult:
     """The sign of the determinant and the logarithm of its size: 0 and -inf if a pivot is zero."""
     a = matrix(a, "slogdet", square=True)
-    sign, logarithm = _determinant(Runner("slogdet", options), a)
+    sign, logarithm = _determinant(runner_for("slogdet", options), a)
     return SlogdetResult(
         ooc.asarray(np.asarray(sign, a.dtype)), ooc.asarray(np.asarray(logarithm, np.finfo(a.dtype).dtype))
     )
@@ -185,5 +186,5 @@ def slogdet(a: Any, /, **options: Any) -> SlogdetResult:
 def det(a: Any, /, **options: Any) -> Array:
     """The determinant. That of a large matrix usually overflows or vanishes: see `slogdet`."""
     a = matrix(a, "det", square=True)
-    sign, logarithm = _determinant(Runner("det", options), a)
+    sign, logarithm = _determinant(runner_for("det", options), a)
     return ooc.asarray(np.asarray(sign * np.exp(logarithm), a.dtype))

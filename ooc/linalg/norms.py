@@ -12,10 +12,9 @@ from numpy.lib.array_utils import normalize_axis_tuple
 import ooc
 from ooc.array import Array
 from ooc.blocks.dtypes import is_inexact
-from ooc.linalg.operands import matrix
-from ooc.linalg.runner import Runner
+from ooc.linalg.operands import matrix, runner_for
 from ooc.linalg.singular_values import singular_values
-from ooc.linalg.truncated import truncated_svd
+from ooc.linalg.truncated import leading_triplets
 from ooc.options import resolve
 
 # Past this shorter side, iterating for the largest singular value is quicker than finding them all.
@@ -79,9 +78,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, **op
 
 
 def _spectral(x: Array, ord: Any, options: dict[str, Any]) -> Array:
-    a, runner = matrix(x, f"norm with ord={ord!r}"), Runner("norm", options)
+    a, runner = matrix(x, f"norm with ord={ord!r}"), runner_for("norm", options)
     side = min(a.shape)
     if ord == 2 and (side > _LONGEST_DIRECT or 2 * side * side * a.itemsize > runner.budget):
-        return truncated_svd(a, 1, **options).S[0]
+        return leading_triplets(runner, a, 1).S[0]
     s = singular_values(runner, a)
     return s.min() if ord == -2 else s.max(initial=0) if ord == 2 else s.sum()

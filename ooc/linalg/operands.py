@@ -1,7 +1,8 @@
-"""Check the arguments of a solver, and give them the type that it works in."""
+"""Check the arguments of a solver, and give it its working type and its runner."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,15 @@ from numpy.linalg import LinAlgError
 import ooc
 from ooc.array import Array
 from ooc.blocks.dtypes import is_inexact
+from ooc.namespace.loops import ArrayRunner
 
 # An ooc array or a NumPy array. Formulas that serve both run at once on NumPy's.
 Block = Any
+
+
+def runner_for(caller: str, options: Mapping[str, Any]) -> ArrayRunner:
+    # Solvers leave their jobs at least a third of the budget.
+    return ArrayRunner(caller, options, margin=3)
 
 
 def working_type(*arrays: Array) -> np.dtype:

@@ -13,9 +13,9 @@ from scipy.linalg import get_lapack_funcs
 
 import ooc
 from ooc.array import Array
-from ooc.linalg.operands import adjoint, matrix, not_finite
-from ooc.linalg.runner import Runner, spans
-from ooc.linalg.triangular import PANEL_SQUARES, substitute
+from ooc.linalg.operands import adjoint, matrix, not_finite, runner_for
+from ooc.linalg.panels import panel_width, spans
+from ooc.linalg.triangular import substitute
 
 
 def cholesky(a: Any, /, *, upper: bool = False, **options: Any) -> Array:
@@ -23,14 +23,14 @@ def cholesky(a: Any, /, *, upper: bool = False, **options: Any) -> Array:
 
     With `upper`, the conjugate transpose of that, from the upper triangle.
     """
-    a, runner = matrix(a, "cholesky", square=True), Runner("cholesky", options)
+    a, runner = matrix(a, "cholesky", square=True), runner_for("cholesky", options)
     if not a.size:
         return a
     a, n = runner.settled(a.T if upper else a), len(a)
     # Each finished panel, from its diagonal block down to the last row, and the same with the zeros above.
     panels: list[Array] = []
     columns = []
-    for start, stop in spans(n, runner.panel_width(a.dtype, PANEL_SQUARES)):
+    for start, stop in spans(n, panel_width(runner.budget, a.dtype)):
         top, below = a[start:stop, start:stop], a[stop:, start:stop]
         if panels:
             beside = ooc.concatenate([x[: stop - start] for x in panels], axis=1)

@@ -9,9 +9,9 @@ import scipy.linalg
 import ooc
 from ooc.array import Array
 from ooc.linalg.gram_schmidt import factor
-from ooc.linalg.operands import matrix
+from ooc.linalg.operands import matrix, runner_for
 from ooc.linalg.results import SVDResult
-from ooc.linalg.runner import Runner
+from ooc.namespace.loops import ArrayRunner
 
 # The squares that LAPACK has at once: for the values alone, and for the vectors by QR iteration and by
 # the faster divide and conquer. Half the budget is left for the factors that are persisted in memory.
@@ -19,10 +19,10 @@ _VALUES, _ITERATION, _DIVISION = 1, 3, 8
 _REMEDY = ", or use truncated_svd"
 
 
-def require_squares(runner: Runner, a: Array, squares: int, remedy: str = "") -> None:
+def require_squares(runner: ArrayRunner, a: Array, squares: int, remedy: str = "") -> None:
     side = min(a.shape)
     cause = f"it works in memory on squares of the shorter side of a, {side} x {side}"
-    runner.require(2 * squares * side * side * a.itemsize, cause, remedy)
+    runner.require_memory(2 * squares * side * side * a.itemsize, cause, remedy)
 
 
 def svd(
@@ -33,7 +33,7 @@ def svd(
     A few squares of the shorter side must fit in `memory`, or with `full_matrices` one of the longer.
     With `hermitian`, the lower triangle stands for the whole.
     """
-    a, runner = matrix(a, "svd", square=hermitian), Runner("svd", options)
+    a, runner = matrix(a, "svd", square=hermitian), runner_for("svd", options)
     if hermitian:
         a = ooc.tril(a) + ooc.tril(a, -1).T.conj()
     if not compute_uv:
@@ -41,7 +41,7 @@ def svd(
     require_squares(runner, a, _ITERATION, _REMEDY)
     if full_matrices:
         cause = f"full_matrices=True asks for a factor of {max(a.shape)} x {max(a.shape)}"
-        runner.require(max(a.shape) ** 2 * a.itemsize, cause, ", or full_matrices=False")
+        runner.require_memory(max(a.shape) ** 2 * a.itemsize, cause, ", or full_matrices=False")
     wide, side = a.shape[0] < a.shape[1], min(a.shape)
     q, r = factor(runner, a.T if wide else a, complete=full_matrices, lazy_q=not full_matrices)
     left, values, vh = factor_svd(runner, r[:side])
@@ -49,7 +49,7 @@ def svd(
     return SVDResult(vh.T, values, u.T) if wide else SVDResult(u, values, vh)
 
 
-def factor_svd(runner: Runner, r: Array) -> SVDResult:
+def factor_svd(runner: ArrayRunner, r: Array) -> SVDResult:
     """The persisted decomposition of a square that fits in memory."""
     require_squares(runner, r, _ITERATION)
     driver = "gesdd" if _DIVISION * r.nbytes <= runner.free else "gesvd"
@@ -61,10 +61,10 @@ def factor_svd(runner: Runner, r: Array) -> SVDResult:
 
 def svdvals(x: Any, /, **options: Any) -> Array:
     """The singular values, largest first."""
-    return singular_values(Runner("svdvals", options), matrix(x, "svdvals"))
+    return singular_values(runner_for("svdvals", options), matrix(x, "svdvals"))
 
 
-def singular_values(runner: Runner, a: Array) -> Array:
+def singular_values(runner: ArrayRunner, a: Array) -> Array:
     require_squares(runner, a, _VALUES, _REMEDY)
     r = factor(runner, a.T if a.shape[0] < a.shape[1] else a, lazy_q=True).R
     return runner.persist(scipy.linalg.svdvals(runner.compute(r).T, overwrite_a=True))

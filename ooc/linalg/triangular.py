@@ -14,12 +14,10 @@ import ooc
 from ooc import graph
 from ooc.array import Array
 from ooc.kernel import Map, Tile
-from ooc.linalg.operands import Block, adjoint, not_finite, system
-from ooc.linalg.runner import Runner, spans
+from ooc.linalg.operands import Block, adjoint, not_finite, runner_for, system
+from ooc.linalg.panels import panel_width, spans
+from ooc.namespace.loops import ArrayRunner
 from ooc.work import Work
-
-# A diagonal block is on the host, and several times in the job that divides by it.
-PANEL_SQUARES = 16
 
 
 @dataclass(frozen=True)
@@ -55,10 +53,10 @@ def substitute(
     t: Block, b: Array, *, lower: bool, unit_diagonal: bool = False, by_rows: bool = False
 ) -> Array:
     """The lazy solution of `t @ x = b` for a block `t` that fits in memory, or of `x @ t.T = b` by rows."""
-    given, made = ("ji", "jk") if by_rows else ("ij", "kj")
+    given, solved = ("ji", "jk") if by_rows else ("ij", "kj")
     kernel = Substitute(lower, unit_diagonal, by_rows)
     operands = [ooc.asarray(t)._node, b._node]
-    return Array(graph.apply(kernel, operands, ["ik", given], made, b.dtype, whole="ik"))
+    return Array(graph.apply(kernel, operands, ["ik", given], solved, b.dtype, whole="ik"))
 
 
 def minus_product(c: Array, left: list[Array], right: list[Array]) -> Array:
@@ -66,9 +64,11 @@ def minus_product(c: Array, left: list[Array], right: list[Array]) -> Array:
     return c - ooc.concatenate(left, axis=1) @ ooc.concatenate(right, axis=0) if right else c
 
 
-def solve_by_panels(runner: Runner, a: Array, b: Array, *, lower: bool, unit_diagonal: bool = False) -> Array:
+def solve_by_panels(
+    runner: ArrayRunner, a: Array, b: Array, *, lower: bool, unit_diagonal: bool = False
+) -> Array:
     """The persisted solution. The other triangle of `a` is never used."""
-    panels = spans(len(a), runner.panel_width(a.dtype, PANEL_SQUARES))
+    panels = spans(len(a), panel_width(runner.budget, a.dtype))
     if not b.size:
         return b
     solved: list[Array] = []
@@ -95,7 +95,7 @@ def solve_triangular(
     `trans` is 0 or "N" for `a`, 1 or "T" for its transpose, and 2 or "C" for its conjugate transpose.
     """
     a, b, shape = system(a, b, "solve_triangular")
-    runner = Runner("solve_triangular", options)
+    runner = runner_for("solve_triangular", options)
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise ValueError(f'trans={trans!r} is unknown. Pass "N", "T" or "C", or 0, 1 or 2.')
     if trans not in (0, "N"):

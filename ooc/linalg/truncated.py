@@ -11,26 +11,33 @@ import numpy as np
 from ooc.array import Array
 from ooc.linalg.basis import SQUARES, Space, extend
 from ooc.linalg.lanczos import Lanczos
-from ooc.linalg.operands import Block, adjoint, double, epsilon, matrix, not_finite
+from ooc.linalg.operands import Block, adjoint, double, epsilon, matrix, not_finite, runner_for
 from ooc.linalg.results import EighResult, SVDResult
-from ooc.linalg.runner import Runner
+from ooc.namespace.loops import ArrayRunner
 
 # Up to this many blocks across, the Gram matrix costs about as much as three iterations.
 _GRAM_BLOCKS = 32
 # A square, symmetric product does this many blocks' work in the time of one iteration's two thin ones.
 _BLOCKS_PER_ITERATION = 8
-_MOST_HOST_ITERATIONS = 200
+_MAXITER = _MOST_HOST_ITERATIONS = 200
 
 
 def truncated_eigh(
-    a: Any, k: int, *, tol: float | None = None, maxiter: int = 200, seed: int = 0, **options: Any
+    a: Any, k: int, *, tol: float | None = None, maxiter: int = _MAXITER, seed: int = 0, **options: Any
 ) -> EighResult:
     """The `k` algebraically largest eigenvalues of a symmetric or Hermitian matrix, and their vectors.
 
     Each iteration is one pass over `a`. It stops when `|a v - w v| <= tol |w|` for every pair, or
     rounding allows no better, and warns after `maxiter`. `tol` is 1e-5 in float32 and 1e-10 in float64.
     """
-    a, runner = matrix(a, "truncated_eigh", square=True), Runner("truncated_eigh", options)
+    a, runner = matrix(a, "truncated_eigh", square=True), runner_for("truncated_eigh", options)
+    return leading_eigenpairs(runner, a, k, tol, maxiter, seed)
+
+
+def leading_eigenpairs(
+    runner: ArrayRunner, a: Array, k: int, tol: float | None = None, maxiter: int = _MAXITER, seed: int = 0
+) -> EighResult:
+    """`truncated_eigh`, as a part of a larger loop."""
     lanczos = Lanczos.fitted(runner, len(a), a.dtype, k, tol, maxiter, seed)
     space, a = lanczos.space, runner.settled(a)
 
@@ -51,7 +58,7 @@ def truncated_eigh(
 
 
 def truncated_svd(
-    a: Any, k: int, *, tol: float | None = None, maxiter: int = 200, seed: int = 0, **options: Any
+    a: Any, k: int, *, tol: float | None = None, maxiter: int = _MAXITER, seed: int = 0, **options: Any
 ) -> SVDResult:
     """The `k` largest singular values and their vectors, as `(u, s, vh)`.
 
@@ -59,7 +66,14 @@ def truncated_svd(
     for every triplet, or rounding allows no better, and warns after `maxiter`. `tol` is 1e-5 in float32
     and 1e-10 in float64.
     """
-    a, runner = matrix(a, "truncated_svd"), Runner("truncated_svd", options)
+    a, runner = matrix(a, "truncated_svd"), runner_for("truncated_svd", options)
+    return leading_triplets(runner, a, k, tol, maxiter, seed)
+
+
+def leading_triplets(
+    runner: ArrayRunner, a: Array, k: int, tol: float | None = None, maxiter: int = _MAXITER, seed: int = 0
+) -> SVDResult:
+    """`truncated_svd`, as a part of a larger loop."""
     lanczos = Lanczos.fitted(runner, min(a.shape), a.dtype, k, tol, maxiter, seed)
     tall, space = a.shape[0] > a.shape[1], lanczos.space
     wide = runner.settled(a.T if tall else a)
@@ -67,10 +81,12 @@ def truncated_svd(
         short = _left_vectors(lanczos, wide, k)
     lanczos.warn_unless_converged(maxiter)
     # The values come from `a` itself, and so keep the digits that their squares have lost.
-    held = 3 * short.nbytes * space.on_host + SQUARES * k * k * double(a.dtype).itemsize
+    host_bytes = 3 * short.nbytes * space.on_host + SQUARES * k * k * double(a.dtype).itemsize
     long_bytes = 6 * wide.shape[1] * k * a.itemsize
-    other = Space(runner, wide.shape[1], a.dtype, on_host=held + long_bytes <= runner.budget // 2, seed=seed)
-    with runner.holding(held + long_bytes * other.on_host):
+    other = Space(
+        runner, wide.shape[1], a.dtype, on_host=host_bytes + long_bytes <= runner.budget // 2, seed=seed
+    )
+    with runner.holding(host_bytes + long_bytes * other.on_host):
         long, _, r = extend(other, None, other.keep(adjoint(wide) @ short))
         left, s, right = np.linalg.svd(adjoint(r))
         short = space.keep(space.times(short, left))

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 
 from ooc.array import Array
-from ooc.jobs import compute as jobs
+from ooc.jobs.compute import compute as compute_nodes
+from ooc.jobs.compute import explain as explain_nodes
+from ooc.jobs.compute import persist as persist_nodes
 from ooc.options import resolve
 from ooc.scheduler.plan import Plan
 
@@ -16,7 +18,7 @@ from ooc.scheduler.plan import Plan
 def compute(*xs: Any, **options: Any) -> tuple:
     """The values of `xs` in NumPy. Each may be a pytree; leaves that are not ooc arrays pass through."""
     chosen = resolve(options)
-    return _mapped(xs, lambda arrays: jobs.compute([x._node for x in arrays], chosen))
+    return _mapped(xs, lambda arrays: compute_nodes([x._node for x in arrays], chosen))
 
 
 def persist(tree: Any, /, **options: Any) -> Any:
@@ -24,7 +26,7 @@ def persist(tree: Any, /, **options: Any) -> Any:
     chosen = resolve(options)
 
     def kept(arrays: list[Array]) -> list[Array]:
-        nodes = jobs.persist([x._node for x in arrays], chosen)
+        nodes = persist_nodes([x._node for x in arrays], chosen)
         return [Array(node, _weak=x._weak) for node, x in zip(nodes, arrays, strict=True)]
 
     return _mapped(tree, kept)
@@ -35,7 +37,7 @@ def explain(*xs: Any, **options: Any) -> Plan:
     nodes = [leaf._node for leaf in jax.tree.leaves(xs) if isinstance(leaf, Array)]
     if not nodes:
         raise TypeError("explain() got no ooc array. Pass the lazy arrays of the job, before computing them.")
-    return jobs.explain(nodes, resolve(options))
+    return explain_nodes(nodes, resolve(options))
 
 
 def _mapped(tree: Any, run: Callable[[list[Array]], Sequence[Any]]) -> Any:

@@ -9,7 +9,7 @@ from numpy.linalg import LinAlgError
 
 import ooc
 from ooc import linalg
-from ooc.linalg.runner import Runner
+from ooc.namespace.loops import ArrayRunner
 from tests.support.linalg_matrices import (
     graded,
     is_orthonormal,
@@ -113,7 +113,7 @@ def test_too_few_iterations_warn(solver):
 
 def test_reductions_in_the_expression_are_not_repeated_in_each_pass(tmp_path):
     x = ooc.asarray(normal((400, 50))).store(tmp_path / "x.zarr", chunks=(100, 50))
-    settled = Runner("test", {"memory": "100kB"}).settled(x - x.mean(axis=0))
+    settled = ArrayRunner("test", {"memory": "100kB"}).settled(x - x.mean(axis=0))
     assert ooc.explain(settled, memory="100kB").bytes_read < 1.1 * x.nbytes
     np.testing.assert_allclose(settled, normal((400, 50)) - normal((400, 50)).mean(axis=0), atol=1e-14)
 

@@ -20,16 +20,18 @@ from ooc.blocks.adapters.wrap import wrap
 from ooc.bridge.host import callbacks
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
-from ooc.jobs import compute as jobs
-from ooc.kernel import Fold
+from ooc.jobs.compute import compute
+from ooc.jobs.runner import Runner
+from ooc.jobs.shared_parts import shared_by_passes
 from ooc.options import Options, resolve
+from ooc.scheduler.fusion.pushdown import push_down
 
 # Earlier releases can deadlock when a callback runs compiled code of its own.
 _FIRST_SAFE_JAX = (0, 12, 1)
 _PANEL_BYTES = 2**20
 
 
-class _HeldMatrix:
+class _LoadedMatrix:
     """A matrix in memory. Its products need nothing of JAX, so a callback for one cannot deadlock."""
 
     streams = False
@@ -66,43 +68,32 @@ class _StreamedMatrix:
 
     def __init__(self, node: Node, options: Options) -> None:
         self.shape, self.dtype = node.shape, node.dtype
-        parts = _worth_keeping(node, options.budget)
-        kept: dict[Node, Node] = {}
+        self.node, self._runner = node, Runner("operator", options)
+        (pushed,) = push_down([node])
         with suppress(MemoryBudgetError):
-            if parts:
-                kept = dict(zip(parts, map(graph.constant, jobs.compute(parts, options)), strict=True))
-        self.node = graph.substitute([node], kept)[0]
-        self._options = dataclasses.replace(options, memory=options.budget - sum(x.nbytes for x in kept))
+            if parts := _worth_loading(pushed, options.budget):
+                loaded = dict(zip(parts, self._runner.load_nodes(parts), strict=True))
+                (self.node,) = graph.substitute([pushed], loaded)
 
     def times(self, x: np.ndarray, transposed: bool, *, on_host: bool = False) -> np.ndarray:
         matrix = (Array(self.node).T if transposed else Array(self.node)).astype(x.dtype)
-        options = dataclasses.replace(self._options, device="cpu") if on_host else self._options
-        return jobs.compute([(matrix @ Array(graph.constant(x)))._node], options)[0]
+        product = matrix @ Array(graph.constant(x))
+        return self._runner.compute_nodes([product._node], **({"device": "cpu"} if on_host else {}))[0]
 
 
-def _worth_keeping(root: Node, budget: int) -> list[Node]:
+def _worth_loading(root: Node, budget: int) -> list[Node]:
     """What every product would repeat: small reductions such as column means, and inputs that all fit."""
-    room = budget // 8
-    folds: dict[Node, None] = {}
-
-    def operands(node: Node) -> tuple[Node, ...]:
-        nonlocal room
-        reduces = isinstance(node, graph.Apply) and isinstance(node.kernel, Fold)
-        if reduces and node not in folds and node.nbytes <= room:
-            folds[node], room = None, room - node.nbytes
-        return () if node in folds else node.operands
-
-    nodes = graph.walk([root], operands)
-    stored = [node for node in nodes if isinstance(node, graph.Source) and node.reader.layout.stored]
-    parts = [*folds, *stored]
-    return parts if sum(part.nbytes for part in parts) <= budget // 2 else list(folds)
+    shared = shared_by_passes(root, budget // 8)
+    rest = graph.walk([root], lambda node: () if node in shared else node.operands)
+    parts = [*shared, *(x for x in rest if isinstance(x, graph.Source) and x.reader.layout.stored)]
+    return parts if sum(part.nbytes for part in parts) <= budget // 2 else shared
 
 
-_Matrix = _HeldMatrix | _StreamedMatrix
+_Matrix = _LoadedMatrix | _StreamedMatrix
 
 # JAX's cache of result types would keep each matrix for ever, and has no public way to hold a key weakly.
 with suppress(AttributeError):
-    jax._src.util.weakref_cache_key_types.update((_HeldMatrix, _StreamedMatrix))
+    jax._src.util.weakref_cache_key_types.update((_LoadedMatrix, _StreamedMatrix))
 
 
 @jax.tree_util.register_static
@@ -199,7 +190,7 @@ def operator(w: Any, **options: Any) -> Operator:
     with jax.core.eval_context():
         if node.nbytes <= chosen.budget:
             with suppress(MemoryBudgetError):
-                return Operator(_HeldMatrix(jobs.compute([node], chosen)[0], chosen.budget - node.nbytes))
+                return Operator(_LoadedMatrix(compute([node], chosen)[0], chosen.budget - node.nbytes))
         return Operator(_StreamedMatrix(node, chosen))
 
 

@@ -10,7 +10,8 @@ import pandas as pd
 
 from ooc.array import Array
 from ooc.blocks.io import durable
-from ooc.genomics.results import row_batches
+from ooc.genomics.results import batch_bytes
+from ooc.namespace.loops import ArrayRunner
 
 Writer = Callable[[IO[bytes]], object]
 _ROWS_AT_ONCE = 2**14
@@ -57,7 +58,7 @@ def write_files(writers: Mapping[str, Writer], overwrite: bool) -> list[str]:
 def table(frame: pd.DataFrame, *, header: bool = True, missing: str = "NA") -> Writer:
     """Tab-separated text, with PLINK's six significant digits."""
 
-    def cells(column: pd.Series) -> list[str]:
+    def fields(column: pd.Series) -> list[str]:
         if column.dtype.kind == "f":
             return [missing if x != x else f"{x:g}" for x in column.tolist()]
         return list(map(str, column.tolist()))
@@ -66,7 +67,7 @@ def table(frame: pd.DataFrame, *, header: bool = True, missing: str = "NA") -> W
         if header:
             file.write(("#" + "\t".join(frame.columns) + "\n").encode())
         for start in range(0, len(frame), _ROWS_AT_ONCE):
-            columns = (cells(column) for _, column in frame.iloc[start : start + _ROWS_AT_ONCE].items())
+            columns = (fields(column) for _, column in frame.iloc[start : start + _ROWS_AT_ONCE].items())
             file.write("".join("\t".join(row) + "\n" for row in zip(*columns, strict=True)).encode())
 
     return write
@@ -76,7 +77,8 @@ def square(matrix: Array, options: Mapping[str, Any]) -> Writer:
     """PLINK's `square bin4`: little-endian float32 with no header."""
 
     def write(file: IO[bytes]) -> None:
-        for (rows,) in row_batches([matrix.astype(np.float32)], options):
+        runner = ArrayRunner("Writing the matrix", options)
+        for _, rows in runner.in_c_order(matrix.astype(np.float32)._node, batch_bytes(runner) // 4):
             file.write(np.ascontiguousarray(rows, "<f4").data)
 
     return write

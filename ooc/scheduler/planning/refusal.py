@@ -48,11 +48,18 @@ def refusal(
     _, cause, remedy = max(
         [(given // 8 + 1, "even the smallest tiles need more", ""), *_causes(nodes, outputs, draft)]
     )
+    return too_little("This job", name, given, cause, needed, remedy)
+
+
+def too_little(
+    subject: str, option: str, given: int, cause: str, enough: int, remedy: str
+) -> MemoryBudgetError:
+    """The error for a value `given` of `memory` or `device_memory`, where `enough` would do."""
     error = MemoryBudgetError(
-        f'This job does not fit in {name}="{format_bytes(given)}": {cause}. '
-        f'Pass {name}="{format_bytes(needed)}" or more{remedy}.'
+        f'{subject} does not fit in {option}="{format_bytes(given)}": {cause}. '
+        f'Pass {option}="{format_bytes(enough)}" or more{remedy}.'
     )
-    error._enough_memory = needed if name == "memory" else None
+    error._cause, error._enough_memory = cause, enough if option == "memory" else None
     return error
 
 
