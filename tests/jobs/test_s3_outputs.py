@@ -3,7 +3,8 @@
 import json
 import threading
 import time
-from datetime import timedelta
+import types
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
@@ -11,12 +12,14 @@ import zarr
 
 import ooc
 from ooc.blocks.io.remote import Remote
-from ooc.blocks.transactions import locks
+from ooc.blocks.transactions import bucket_lease, locks
+from tests.support import web_service
 from tests.support.interrupting import MEMORY, X, ctrl_c_at_checkpoint, double, run
 
 obstore = pytest.importorskip("obstore")
 
 SMALL = X[:6, :4]
+pauses = web_service.pauses
 
 
 @pytest.mark.parametrize("values", [SMALL, SMALL[0, 0]], ids=["matrix", "scalar"])
@@ -182,3 +185,109 @@ def test_spills_in_a_bucket(bucket, service, tmp_path):
     np.testing.assert_allclose(y.compute(), np.cumsum(X, 0)[::-1], atol=1e-3)
     assert any("/tmp/.ooc-scratch-" in path for path in paths)
     assert bucket.listing() == []
+
+
+def test_every_kind_of_request_outlasts_an_outage(bucket, service, pauses, caplog):
+    url, began = f"{bucket.url}/x.zarr", {}
+    ooc.asarray(SMALL).store(url)
+
+    def fail_each_kind_for_a_while(method, path):
+        kind = method, path.partition("x.zarr")[2]
+        began[kind] = began.get(kind, 0) + 1
+        # Eight attempts are more than a request gets if it is retried only briefly.
+        return began[kind] <= 8 and "503 Slow Down"
+
+    service.hook = fail_each_kind_for_a_while
+    ooc.asarray(-SMALL).store(url, overwrite=True)
+    service.hook = None
+    assert {("PUT", "/.ooc-writer"), ("PUT", "/0/0"), ("GET", ""), ("POST", "")} <= began.keys()
+    np.testing.assert_array_equal(ooc.open(url).compute(), -SMALL)
+    assert bucket.listing() == ["x.zarr/0/0", "x.zarr/zarr.json"] and "Retrying" in caplog.text
+
+
+def test_a_listing_carries_on_after_a_failed_page(bucket, service, pauses):
+    keys, faults = [f"{n:04}" for n in range(1003)], ["500 Internal Error"]
+    backend = pytest.importorskip("moto.s3.models").s3_backends["123456789012"]["aws"]
+    for key in keys:
+        backend.put_object(bucket.name, f"p/{key}", b"")
+    service.hook = lambda *_: (
+        "continuation" in service.current.environ["QUERY_STRING"] and faults and faults.pop()
+    )
+    assert [entry.key for entry in Remote(f"{bucket.url}/p", bucket.options).list()] == keys
+    assert not faults
+
+
+def test_a_job_that_an_outage_ended_can_run_again_at_once(bucket, service, pauses):
+    url, down = f"{bucket.url}/x.zarr", []
+
+    def go_down_at_the_chunk(method, path):
+        down.extend([path] * path.endswith("c/0/0"))
+        return down and "503 Slow Down"
+
+    service.hook = go_down_at_the_chunk
+    with pytest.raises(OSError, match="c/0/0"):
+        ooc.asarray(SMALL).store(url)
+    assert pauses.longest < 130
+    service.hook = None
+    np.testing.assert_array_equal(ooc.asarray(SMALL).store(url).compute(), SMALL)
+
+
+def test_a_writer_that_returns_from_an_outage_spares_its_successors_chunks(
+    bucket, service, pauses, monkeypatch
+):
+    def succeed_it(method, path):
+        if method == "PUT" and path.endswith("c/0/0"):
+            service.hook = None
+            bucket.put("x.zarr/.ooc-writer", b'{"id": "other", "pid": 5}')
+            bucket.put("x.zarr/c/0/0", b"theirs")
+            monkeypatch.setattr(bucket_lease, "time", types.SimpleNamespace(time=lambda: time.time() + 70))
+            return "503 Slow Down"
+
+    service.hook = succeed_it
+    with pytest.raises(BlockingIOError):
+        ooc.asarray(SMALL).store(f"{bucket.url}/x.zarr")
+    assert Remote(f"{bucket.url}/x.zarr/c/0/0", bucket.options).get() == b"theirs"
+
+
+@pytest.mark.parametrize("status", ["501 Not Implemented", "400 Bad Request"])
+def test_a_service_without_conditional_put_or_bulk_delete(status, bucket, service):
+    url = f"{bucket.url}/x.zarr"
+    service.hook = lambda method, _: (
+        (method == "POST" or "HTTP_IF_NONE_MATCH" in service.current.environ) and status
+    )
+    for values in (SMALL, -SMALL):
+        with pytest.warns(RuntimeWarning, match="second writer.*unnoticed"):
+            stored = ooc.asarray(values).store(url, overwrite=True)
+    np.testing.assert_array_equal(stored.compute(), -SMALL)
+    assert bucket.listing() == ["x.zarr/0/0", "x.zarr/zarr.json"]
+    bucket.put("x.zarr/.ooc-writer", json.dumps({"host": "other-machine", "pid": 77, "renewed": time.time()}))
+    with pytest.raises(BlockingIOError, match="77 on other-machine"):
+        ooc.asarray(SMALL).store(url, overwrite=True)
+
+
+def test_credentials_that_refresh(bucket, service):
+    credentials = pytest.importorskip("botocore.credentials")
+    session = pytest.importorskip("botocore.session").Session()
+    expiry, tokens = (datetime.now(UTC) + timedelta(hours=1)).isoformat(), set()
+    fresh = {"access_key": "dummy", "secret_key": "dummy", "token": "fresh", "expiry_time": expiry}
+    session._credentials = credentials.RefreshableCredentials.create_from_metadata(fresh, fresh.copy, "test")
+    provider = pytest.importorskip("obstore.auth.boto3").Boto3CredentialProvider(session)
+    url = f"{bucket.url}/y.zarr"
+    service.hook = lambda *_: tokens.add(service.current.environ.get("HTTP_X_AMZ_SECURITY_TOKEN"))
+    with ooc.config(storage_options={"endpoint_url": service.endpoint, "credential_provider": provider}):
+        with ctrl_c_at_checkpoint(lambda facts: facts["tasks"] > 1):
+            run(double, url, chunks=(16, 48))
+        result, read = run(double, url, chunks=(16, 48))
+        stored = ooc.open(url)
+    np.testing.assert_array_equal(result, X * 2)
+    assert read < X.size and tokens == {"fresh"}
+    distributed = pytest.importorskip("distributed")
+    loopback = dict.fromkeys(["dashboard_address", "worker_dashboard_address"], "127.0.0.1:0")
+    with (
+        distributed.LocalCluster(
+            n_workers=1, processes=False, protocol="tcp", host="127.0.0.1", **loopback
+        ) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+        pytest.raises(TypeError, match="this process only"),
+    ):
+        stored.sum().compute(executor=client, memory="1MB")

@@ -9,13 +9,18 @@ import ooc
 
 
 class Service:
-    """moto, behind a hook that sees each request and may answer it with an error."""
+    """moto, behind a hook that sees each request and may answer it with an error.
+
+    The hook takes the method and the path. `current.environ` has the rest of its request.
+    """
 
     def __init__(self):
         moto = pytest.importorskip("moto.moto_server.werkzeug_app")
         self.app, self.hook = moto.create_backend_app("s3"), None
+        self.current = threading.local()
 
     def __call__(self, environ, start_response):
+        self.current.environ = environ
         if self.hook and (status := self.hook(environ["REQUEST_METHOD"], environ["PATH_INFO"])):
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
             start_response(status, [("Content-Length", "0")])

@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import io
+import itertools
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +13,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from ooc.blocks.io.remote import Remote, is_url
+from ooc.blocks.io.remote import AccessDeniedError, Entry, Remote, UnsupportedRequestError, is_url
 from ooc.blocks.io.uncached import read_uncached
 from ooc.errors import CorruptDataError
 
@@ -19,6 +21,16 @@ from ooc.errors import CorruptDataError
 REQUESTS_AT_ONCE = 16
 # The most buffers that Linux and macOS take in one call of `preadv`.
 _IOV_MAX = 1024
+# macOS refuses a read of 2 GiB or more, where Linux makes a shorter one.
+_LONGEST_READ = 2**30
+
+
+class HiddenError(PermissionError, FileNotFoundError):
+    """A file that was looked for is absent or forbidden, and the server does not say which.
+
+    Code that tries several names, as for a Zarr store's metadata, takes it as absence and goes on. Reading
+    data never raises it, so a forbidden chunk cannot pass for an absent one and become the fill value.
+    """
 
 
 class Version(NamedTuple):
@@ -105,7 +117,8 @@ class Place(ABC):
         """FileNotFoundError, now or at the first read, if the file is absent."""
 
     @abstractmethod
-    def version(self) -> Version: ...
+    def version(self) -> Version:
+        """FileNotFoundError if the file is absent, so this is also the way to look for one."""
 
     @abstractmethod
     def folders(self) -> Sequence[str] | None:
@@ -163,14 +176,19 @@ def check_unchanged(place: Place, version: Version) -> None:
 
 
 class LocalBlob(Blob):
+    """Systems and builds of Python differ in the calls that `os` has, so each optional one is looked for."""
+
     def __init__(self, path: str) -> None:
         self.name = repr(path)
         # Without O_NONBLOCK, a named pipe in a store would hang the job. Files ignore the flag.
-        self.fd = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        # Without O_BINARY, Windows would translate the bytes of line endings.
+        self.fd = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
+        self._seeking = threading.Lock()
 
     @property
     def size(self) -> int:
-        return os.lseek(self.fd, 0, os.SEEK_END)
+        with self._seeking:
+            return os.lseek(self.fd, 0, os.SEEK_END)
 
     def read_some(self, offset: int, out: np.ndarray) -> int:
         view = _bytes_of(out)
@@ -181,40 +199,56 @@ class LocalBlob(Blob):
 
     def _read_through_cache(self, offset: int, view: np.ndarray) -> int:
         done = 0
-        while done < len(view) and (count := os.preadv(self.fd, [view[done:]], offset + done)):
+        while done < len(view) and (count := self._read_at(offset + done, view[done : done + _LONGEST_READ])):
             done += count
         return done
 
+    def _read_at(self, offset: int, view: np.ndarray) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self.fd, [view], offset)
+        with self._seeking, io.FileIO(self.fd, closefd=False) as file:
+            file.seek(offset)
+            return file.readinto(view.data) or 0
+
     def read_rows(self, offset: int, stride: int, rows: np.ndarray) -> None:
         length, fd = rows.nbytes // len(rows), self.fd
+        if not hasattr(os, "preadv") or length > _LONGEST_READ:
+            super().read_rows(offset, stride, rows)
+            return
         row_bytes = rows.reshape(len(rows), -1).view(np.uint8)
         if stride == length:
-            for first in range(0, len(row_bytes), _IOV_MAX):
-                batch = row_bytes[first : first + _IOV_MAX]
+            count = min(_IOV_MAX, _LONGEST_READ // max(length, 1))
+            for first in range(0, len(row_bytes), count):
+                batch = row_bytes[first : first + count]
                 if os.preadv(fd, list(batch), offset + first * stride) < batch.nbytes:
                     super().read_rows(offset + first * stride, stride, batch)
             return
         starts = range(offset, offset + len(row_bytes) * stride, stride)
         cached = self._read_cached(starts, row_bytes)
         starts, row_bytes = starts[cached:], row_bytes[cached:]
-        if hasattr(os, "posix_fadvise") and len(starts) > 1:
+        if len(starts) > 1:
             # From a cold cache, each row would otherwise wait for the disk in turn.
-            for start in starts:
-                os.posix_fadvise(fd, start, length, os.POSIX_FADV_WILLNEED)
+            self.announce(starts, length)
         for start, row in zip(starts, row_bytes, strict=True):
             if os.preadv(fd, [row], start) < length:
                 self.read_into(start, row)
 
+    def announce(self, starts: Iterable[int], length: int) -> None:
+        """Have the system begin to read these stretches, if it can. A length of 0 means up to the end."""
+        with contextlib.suppress(AttributeError, OSError):
+            for start in starts:
+                os.posix_fadvise(self.fd, start, length, os.POSIX_FADV_WILLNEED)
+
     def _read_cached(self, starts: range, row_bytes: np.ndarray) -> int:
         """Read rows up to the first that is not in the page cache; returns how many."""
         count, length = 0, row_bytes.shape[1]
-        if hasattr(os, "RWF_NOWAIT"):
-            # With this flag a read fails where it would wait for the disk, and on file systems without it.
-            with contextlib.suppress(OSError):
-                for start, row in zip(starts, row_bytes, strict=True):
-                    if os.preadv(self.fd, [row], start, os.RWF_NOWAIT) < length:
-                        break
-                    count += 1
+        # With this flag a read fails where it would wait for the disk. It also fails if Python, the C library
+        # or the file system lacks the flag.
+        with contextlib.suppress(AttributeError, NotImplementedError, OSError):
+            for start, row in zip(starts, row_bytes, strict=True):
+                if os.preadv(self.fd, [row], start, os.RWF_NOWAIT) < length:
+                    break
+                count += 1
         return count
 
     def close(self) -> None:
@@ -260,7 +294,7 @@ class LocalPlace(Place):
         if hasattr(os, "posix_fadvise"):
             for key in keys:
                 with contextlib.suppress(OSError), LocalBlob(f"{self.address}/{key}") as blob:
-                    os.posix_fadvise(blob.fd, 0, 0, os.POSIX_FADV_WILLNEED)
+                    blob.announce([0], 0)
 
     def paths(self) -> tuple[str, ...]:
         return (self.address,)
@@ -281,8 +315,9 @@ class RemoteBlob(Blob):
         return self._size
 
     def read_some(self, offset: int, out: np.ndarray) -> int:
-        self._size = self._remote.read_into(offset, _bytes_of(out).data).size
-        return min(out.nbytes, max(self._size - offset, 0))
+        count, size = self._remote.read_into(offset, _bytes_of(out).data)
+        self._size = self._size if size is None else size
+        return count
 
     def read_rows(self, offset: int, stride: int, rows: np.ndarray) -> None:
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
@@ -302,31 +337,56 @@ class RemoteBlob(Blob):
 class RemotePlace(Place):
     latency = 0.03
 
-    def __init__(self, remote: Remote) -> None:
+    def __init__(self, remote: Remote, found: set[str] | None = None) -> None:
         self.remote, self.address = remote, remote.url
+        # The addresses that `version` has found, from this place or its relatives. A later refusal of one
+        # of them means that access has ended, and must not pass for absence.
+        self._found = set() if found is None else found
 
     def child(self, key: str) -> "RemotePlace":
-        return RemotePlace(self.remote.child(key))
+        return RemotePlace(self.remote.child(key), self._found)
 
     def parent(self) -> "RemotePlace":
-        return RemotePlace(self.remote.parent())
+        return RemotePlace(self.remote.parent(), self._found)
 
     def open(self) -> RemoteBlob:
+        if self.address.rpartition("/")[2].startswith(".") and self.address not in self._found:
+            # Such a file, as Zarr's .zattrs, is optional metadata and never a chunk. To open it is to look
+            # for it.
+            self._head()
         return RemoteBlob(self.remote)
 
     def version(self) -> Version:
-        entry = self.remote.head()
-        return Version(entry.size, f"{self.remote.endpoint}:{entry.etag}")
+        entry = self._head()
+        return Version(entry.size, f"{self.remote.identity}:{entry.etag}")
+
+    def _head(self) -> Entry:
+        try:
+            entry = self.remote.head()
+        except AccessDeniedError as error:
+            if self.address in self._found:
+                raise
+            raise HiddenError(str(error)) from None
+        self._found.add(self.address)
+        return entry
 
     def folders(self) -> Sequence[str] | None:
-        return self.remote.folders() if self.remote.listable else None
+        with contextlib.suppress(PermissionError, UnsupportedRequestError):
+            return self.remote.folders() if self.remote.listable else None
+        return None
 
     def stamps(self, *, folder: bool) -> Iterator[str] | None:
-        if folder:
-            return map(repr, self.remote.list()) if self.remote.listable else None
-        version = self.version()
-        # obstore dates an object to 1970 when the server gives neither an etag nor a time.
-        return None if ":1970-01-01" in version.tag else iter([repr((self.address, version))])
+        if not folder:
+            entry = self._head()
+            # A weak etag may stay the same when the bytes change.
+            reliable = entry.etag and not entry.etag.startswith("W/")
+            return iter([repr((self.address, self.remote.identity, entry))]) if reliable else None
+        if self.remote.listable:
+            with contextlib.suppress(PermissionError, UnsupportedRequestError):
+                entries = self.remote.list()
+                # The first entry is fetched here, to learn whether listing is allowed.
+                return map(repr, itertools.chain(list(itertools.islice(entries, 1)), entries))
+        return None
 
 
 class BlobFile(io.RawIOBase):

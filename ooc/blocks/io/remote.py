@@ -1,40 +1,34 @@
 """Objects behind a URL: ranged reads, writes and listings, retried and then raised."""
 
-import contextlib
 import copy
 import functools
+import hashlib
 import itertools
-import os
-import pickle
 import re
-import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from datetime import timedelta
-from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import quote, unquote, urlsplit
 
-from ooc.blocks.extras import require
+from ooc.blocks.io.bucket_client import BucketClient
+from ooc.blocks.io.environment import endpoint_of
+from ooc.blocks.io.replies import Download, RequestError, without_secrets
+from ooc.blocks.io.retries import Retrier
+from ooc.blocks.io.storage_options import parse_storage_options
+from ooc.blocks.io.web_client import WebClient
+
+T = TypeVar("T")
 
 _SCHEMES = {"s3": "s3", "s3a": "s3", "gs": "gs", "gcs": "gs", "http": "http", "https": "https"}
-_RETRY = {"max_retries": 6, "backoff": {"init_backoff": timedelta(milliseconds=100)}}
-_CLIENT = {"allow_http": True, "timeout": "10m", "read_timeout": "60s"}
-_BODY_ATTEMPTS = 3
-_STREAM_PIECE = 2**18
-_FSSPEC_NAMES = {
-    "key": "access_key_id",
-    "username": "access_key_id",
-    "aws_access_key_id": "access_key_id",
-    "secret": "secret_access_key",
-    "password": "secret_access_key",
-    "aws_secret_access_key": "secret_access_key",
-    "aws_session_token": "session_token",
-    "endpoint_url": "endpoint",
-    "region_name": "region",
-    "anon": "skip_signature",
-    "requester_pays": "request_payer",
-}
-# These tune fsspec's own caches and pools, which have no counterpart here.
-_FSSPEC_ONLY = {"use_ssl", "config_kwargs", "skip_instance_cache", "use_listings_cache", "project"}
+# The most that S3 deletes in one request.
+_DELETES_AT_ONCE = 1000
+# S3 refuses these with a status of 400.
+_CREDENTIAL_CODES = {"ExpiredToken", "InvalidToken", "TokenRefreshRequired"}
+# The parameters by which S3, Google, CloudFront and Azure sign a URL. They do not choose the object.
+_SIGNING = re.compile(
+    r"(x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|googleaccessid|signature|expires|policy|key-pair-id"
+    r"|sig|se|st|sp|sv|spr|sk[a-z]+)=",
+    re.IGNORECASE,
+)
 
 
 def is_url(path: object) -> bool:
@@ -49,6 +43,14 @@ class Entry(NamedTuple):
     etag: str
 
 
+class AccessDeniedError(PermissionError):
+    """A refusal that finds no fault with the credentials. Without the right to list, absence gives it too."""
+
+
+class UnsupportedRequestError(OSError):
+    """The service does not take requests of this kind."""
+
+
 class Remote:
     """One object, or a prefix. It pickles, and threads may share it.
 
@@ -59,36 +61,83 @@ class Remote:
         parts = urlsplit(url)
         if parts.scheme not in _SCHEMES or not parts.netloc:
             raise ValueError(
-                f"{url!r} is not a URL that ooc can use. It takes s3://bucket/key, gs://bucket/key "
-                "and http(s)://host/path."
+                f"{without_secrets(url)!r} is not a URL that ooc can use. It takes s3://bucket/key, "
+                "gs://bucket/key and http(s)://host/path."
             )
         self.scheme = _SCHEMES[parts.scheme]
         self.listable = self.scheme in ("s3", "gs")
         # Passwords and signed queries stay out of `url`, which errors and plans show.
-        self._origin = f"{self.scheme}://{parts.netloc.rpartition('@')[2]}"
+        host = parts.netloc.rpartition("@")[2]
+        self._origin, self._query, self._patient = f"{self.scheme}://{host}", "", True
+        settings = parse_storage_options(self.scheme, storage_options or {})
+        self._guard: Callable[[], object] | None = None
+        self._client: BucketClient | WebClient
+        # `_path` is the key as requests spell it. For HTTP it keeps the URL's own escapes, because a server
+        # may tell "a%2Fb" from "a/b", and a signature covers them.
         if self.listable:
-            self._root, self.key = self._origin, url.split("://", 1)[1].partition("/")[2].strip("/")
+            self._path = url.split("://", 1)[1].partition("/")[2].strip("/")
+            self._client = BucketClient(self.scheme, host, settings)
+            self.endpoint = endpoint_of(self.scheme, settings)
         else:
-            self._root = f"{self.scheme}://{parts.netloc}/" + (f"?{parts.query}" if parts.query else "")
-            self.key = unquote(parts.path).strip("/")
-        settings = _settings(self.scheme, storage_options or {})
-        self.endpoint = str(settings.get("endpoint", ""))
-        self._settings = pickle.dumps(settings)
-        self._store()
+            self._path = parts.path.removeprefix("/") if parts.query else parts.path.strip("/")
+            self._client = WebClient(f"{self.scheme}://{parts.netloc}", parts.query, settings)
+            self._query, self.endpoint = parts.query, ""
+        self._retrier = Retrier(f"{without_secrets(self.endpoint)} {self._origin}", settings.retry)
+
+    def __copy__(self) -> "Remote":
+        other = object.__new__(Remote)
+        other.__dict__.update(self.__dict__)
+        return other
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The guard asks a lease, which stays in the process that took it.
+        return self.__dict__ | {"_guard": None}
+
+    @property
+    def key(self) -> str:
+        return self._path if self.listable else unquote(re.sub("(?i)(/|%2F)+$", "", self._path)).strip("/")
 
     @property
     def url(self) -> str:
         return f"{self._origin}/{self.key}"
 
+    @property
+    def identity(self) -> str:
+        """A digest that differs between objects with one `url`, and stays when a URL is signed afresh."""
+        selectors = [term for term in self._query.split("&") if term and not _SIGNING.match(term)]
+        return hashlib.sha256(ascii((self.endpoint, self._path, selectors)).encode()).hexdigest()[:32]
+
     def child(self, key: str) -> "Remote":
-        return self._at(f"{self.key}/{key}".strip("/"))
+        if self.listable:
+            return self._at(f"{self._path}/{key}".strip("/"))
+        joined = not key or not self._path or self._path.upper().endswith(("/", "%2F"))
+        return self._at(self._path + ("" if joined else "/") + quote(key.strip("/"), "/!$&'()*+,;=:@"))
 
     def parent(self) -> "Remote":
-        return self._at(self.key.rpartition("/")[0])
+        if self.listable:
+            return self._at(self._path.rpartition("/")[0])
+        # The last separator stays, so that the neighbours of "a%2Fb.bed" are spelled "a%2Fb.fam".
+        found = re.match("(?is).*(/|%2F)", re.sub("(?i)(/|%2F)+$", "", self._path))
+        return self._at(found[0] if found else "")
+
+    def impatient(self) -> "Remote":
+        """The same object, whose requests are retried for a moment only."""
+        other = copy.copy(self)
+        other._patient = False
+        return other
+
+    def guarded(self, guard: Callable[[], object]) -> "Remote":
+        """The same prefix, where each attempt to write or delete first calls `guard`, which may raise."""
+        other = copy.copy(self)
+        other._guard = guard
+        return other
 
     def head(self) -> Entry:
-        with self._errors("read"):
-            return self._entry(self._store().head(self.key))
+        # By GET, because a presigned URL is signed for that method alone, and because the answer to HEAD has
+        # no body to say why it is a refusal.
+        download = self._download(0, memoryview(bytearray(1)), measure=True)
+        assert download.size is not None
+        return Entry("", download.size, download.tag)
 
     def exists(self) -> bool:
         try:
@@ -102,154 +151,99 @@ class Remote:
         if stop is None:
             stop = self.head().size
         buffer = memoryview(bytearray(max(stop - start, 0)))
-        size = self.read_into(start, buffer).size
-        return bytes(buffer[: max(size - start, 0)])
+        return bytes(buffer[: self.read_into(start, buffer)[0]])
 
-    def read_into(self, start: int, out: memoryview) -> Entry:
-        """Fill `out` from `start` on, as far as the object goes; the entry tells how far that is."""
+    def read_into(self, start: int, out: memoryview) -> tuple[int, int | None]:
+        """Fill `out` from `start` on. Returns the bytes read, and the object's size if that was seen."""
         if not len(out):
-            return self.head()
-        for attempt in itertools.count(1):
-            with self._errors("read"):
-                response = self._request(start, start + len(out))
-                if response is None:
-                    break
-                entry = self._entry(response.meta)
-            try:
-                with self._errors("read"):
-                    _drain(response, start, out[: max(entry.size - start, 0)])
-                return entry
-            except OSError:
-                # obstore retries a request, but not every body that breaks off.
-                if attempt == _BODY_ATTEMPTS:
-                    raise
-                time.sleep(0.1 * attempt)
-        return self.head()
+            return 0, self.head().size
+        download = self._download(start, out)
+        return download.filled, download.size
 
     def put(self, data: Any, *, exclusive: bool = False) -> None:
         """Write a contiguous buffer, whole or not at all. If `exclusive`, FileExistsError if it is there."""
-        with self._errors("write"):
-            mode = "create" if exclusive else "overwrite"
-            self._store().put(self.key, data, mode=mode, use_multipart=False if exclusive else None)
+        self._change("write", lambda: self._bucket.put(self._path, data, exclusive=exclusive))
 
     def delete(self, keys: Iterable[str] | None = None) -> None:
         """Remove this object, or these keys below it. What is already absent is no error."""
         paths = iter([self.key] if keys is None else (self.child(key).key for key in keys))
-        while batch := list(itertools.islice(paths, 1000)):
-            with contextlib.suppress(FileNotFoundError), self._errors("delete"):
-                self._store().delete(batch)
+        while batch := list(itertools.islice(paths, _DELETES_AT_ONCE)):
+            self._change("delete", functools.partial(self._bucket.delete, batch))
 
     def list(self) -> Iterator[Entry]:
         """Every object below this prefix, in order of key."""
-        with self._errors("list"):
-            for batch in self._store().list(self.key or None, chunk_size=1000):
-                yield from map(self._entry, batch)
+        pages, last = None, None
+
+        def next_page() -> Sequence[Mapping[str, Any]]:
+            # A listing that has failed cannot go on, so a retry begins another after the last key.
+            nonlocal pages
+            current, pages = pages or self._bucket.pages(self._path, last), None
+            page, pages = next(current, ()), current
+            return page
+
+        while page := self._ask("list", next_page):
+            last = page[-1]["path"]
+            for meta in page:
+                key = meta["path"].removeprefix(self._path).lstrip("/")
+                yield Entry(key, meta["size"], meta["e_tag"] or str(meta["last_modified"]))
 
     def folders(self) -> Sequence[str]:
         """The names of the prefixes directly below this one."""
-        with self._errors("list"):
-            found = self._store().list_with_delimiter(self.key or None)["common_prefixes"]
+        found = self._ask("list", lambda: self._bucket.prefixes(self._path))
         return [prefix.rstrip("/").rpartition("/")[2] for prefix in found]
 
-    def _at(self, key: str) -> "Remote":
+    @property
+    def _bucket(self) -> BucketClient:
+        assert isinstance(self._client, BucketClient)
+        return self._client
+
+    def _at(self, path: str) -> "Remote":
         other = copy.copy(self)
-        other.key = key
+        other._path = path
         return other
 
     def _store(self) -> Any:
-        return _connect(self._root, self._settings, os.getpid())
+        """obstore's store for the bucket or server, for libraries that send their own requests."""
+        return self._client.store("retrying")
 
-    def _entry(self, meta: Mapping[str, Any]) -> Entry:
-        key = meta["path"].removeprefix(self.key).lstrip("/")
-        return Entry(key, meta["size"], meta["e_tag"] or str(meta["last_modified"]))
+    def _download(self, start: int, out: memoryview, *, measure: bool = False) -> Download:
+        get = functools.partial(self._client.get, self._path)
+        download = Download(get, repr(self.url), start, out, measure=measure)
+        self._ask("read", download.run)
+        return download
 
-    def _request(self, start: int, stop: int) -> Any:
-        """The response, which may begin before `start`; None if the object ends before it."""
+    def _change(self, verb: str, request: Callable[[], None]) -> None:
+        def attempt() -> None:
+            if self._guard:
+                self._guard()
+            request()
+
+        self._ask(verb, attempt)
+
+    def _ask(self, verb: str, request: Callable[[], T]) -> T:
         try:
-            return self._store().get(self.key, options={"range": (start, stop)})
-        except Exception as error:
-            if re.search("RangeNotSupported|NotPartial|non-partial", str(error)):
-                return self._store().get(self.key)
-            if re.search("416 Range|InvalidRange|StartTooLarge", str(error)) and self.head().size <= start:
-                return None
-            raise
+            return self._retrier.call(f"{verb} {self.url!r}", request, patient=self._patient)
+        except RequestError as error:
+            raise self._built_in(verb, error) from None
 
-    @contextlib.contextmanager
-    def _errors(self, verb: str) -> Iterator[None]:
-        """Turn obstore's errors into built-in ones."""
-        known = require("obstore.exceptions", "remote", f"Using {self.url!r}")
-        try:
-            yield
-        except (FileNotFoundError, known.NotFoundError):
-            raise FileNotFoundError(f"{self.url!r} does not exist.") from None
-        except (known.AlreadyExistsError, known.PreconditionError):
-            raise FileExistsError(f"{self.url!r} already exists.") from None
-        except (known.PermissionDeniedError, known.UnauthenticatedError) as error:
-            raise PermissionError(
-                f"Permission to {verb} {self.url!r} was refused. Pass credentials in storage_options, or "
-                f'{{"anon": True}} for public data. ({_first_line(error)})'
-            ) from None
-        except known.BaseError as error:
-            raise OSError(f"Could not {verb} {self.url!r}: {_first_line(error)}") from None
-
-
-def _first_line(error: Exception) -> str:
-    return re.sub(r"\?\S+|(?<=//)[^/\s]*@", "", str(error).partition("\n")[0])
-
-
-def _drain(response: Any, start: int, out: memoryview) -> None:
-    position, filled = response.range[0] - start, 0
-    for piece in response.stream(min_chunk_size=_STREAM_PIECE):
-        view = memoryview(piece)
-        wanted = view[max(-position, 0) :][: len(out) - filled]
-        out[filled : filled + len(wanted)] = wanted
-        position, filled = position + len(view), filled + len(wanted)
-        if position > len(out):
-            break
-    if filled < len(out):
-        raise ConnectionError(f"The server sent {filled} of the {len(out)} bytes that were asked for.")
-
-
-def _settings(scheme: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """obstore's arguments, from its own spellings or fsspec's."""
-    if not isinstance(options, Mapping):
-        raise TypeError(f"storage_options must be a dict, not {type(options).__name__}.")
-    given = {**(options.get("client_kwargs") or {}), **(options.get("config") or {})}
-    given |= {name: value for name, value in options.items() if value is not None}
-    client = _CLIENT | dict(given.pop("client_options", {}))
-    settings: dict[str, Any] = {"client_options": client, "retry_config": _RETRY}
-    for name, value in given.items():
-        if name in _FSSPEC_ONLY or name in ("client_kwargs", "config") or value is None:
-            continue
-        if name == "headers":
-            client["default_headers"] = dict(value)
-        elif name == "verify":
-            client["allow_invalid_certificates"] = value is False
-        elif name == "allow_http":
-            client[name] = value
-        elif name == "token" and scheme == "gs":
-            if value == "anon":
-                settings["skip_signature"] = True
-            elif value not in ("google_default", "cloud"):
-                settings["service_account"] = os.fspath(value)
-        elif name == "token":
-            settings["session_token"] = value
-        elif name == "endpoint_url" and scheme == "gs":
-            settings["base_url"] = value
-        else:
-            settings[_FSSPEC_NAMES.get(name, name)] = value
-    return settings
-
-
-@functools.lru_cache(maxsize=32)
-def _connect(root: str, pickled: bytes, pid: int) -> Any:
-    """One client, and so one pool of connections, for each bucket in each process."""
-    stores = require("obstore.store", "remote", f"Using {root.partition(':')[0]}:// URLs")
-    known = require("obstore.exceptions", "remote", "Using URLs")
-    settings = pickle.loads(pickled)
-    try:
-        if root.startswith("http"):
-            return stores.HTTPStore.from_url(root, **settings)
-        return stores.from_url(root, **settings)
-    except (known.BaseError, TypeError) as error:
-        raise ValueError(f"These storage_options cannot be used: {_first_line(error)}") from None
+    def _built_in(self, verb: str, error: RequestError) -> OSError:
+        name, status = repr(self.url), error.status
+        if status == 404:
+            return FileNotFoundError(f"{name} does not exist.")
+        if status in (304, 409, 412) and verb == "write":
+            return FileExistsError(f"{name} already exists.")
+        if status in (401, 403) or error.code in _CREDENTIAL_CODES or (status == 400 and self._query):
+            text = f"Permission to {verb} {name} was refused ({error}). "
+            if self._query:
+                text += "A signed URL is good for one object, and for a limited time."
+            elif self.listable:
+                text += 'Pass credentials in storage_options, or {"anon": True} for public data.'
+            else:
+                text += 'Pass credentials as storage_options={"headers": ...}.'
+            if status != 403 or error.code not in ("", "AccessDenied"):
+                return PermissionError(text)
+            if verb == "read":
+                text += " Where listing is not allowed, an absent object is refused in the same way."
+            return AccessDeniedError(text)
+        kind = UnsupportedRequestError if status in (400, 405, 501) else OSError
+        return kind(f"Could not {verb} {name}: {error}.")

@@ -129,6 +129,7 @@ class BucketTarget(Target):
         self._folder: LockedFolder | None = None
         self._lease = Lease(self._remote)
         self._lease.take()
+        self._leased = self._remote.guarded(self._lease.confirm_if_overdue)
         try:
             self._check(unfinished=True)
             if self.work:
@@ -157,7 +158,7 @@ class BucketTarget(Target):
         )
 
     def _tidy(self) -> None:
-        self._remote.delete(entry.key for entry in self._unfinished())
+        self._leased.delete(entry.key for entry in self._unfinished())
 
     def begin(self) -> None:
         self._sinks.clear()
@@ -205,12 +206,13 @@ class BucketTarget(Target):
             raise BlockingIOError(f"{self.name!r} was saved again while this save was starting. Try again.")
         if member is None and self._default_keys:
             encoding = replace(encoding, naming=("v2", "/"))
-        sink = self._sinks[member] = BucketSink(self._remote.child(member or ""), encoding)
+        sink = self._sinks[member] = BucketSink(self._leased.child(member or ""), encoding)
         return sink
 
     def finish(self) -> None:
         self._lease.confirm()
-        keys = (entry.key for entry in self._unfinished())
+        # A member's zarr.json may be there from an earlier run, and must not count as one of its chunks.
+        keys = (entry.key for entry in self._unfinished() if not entry.key.endswith(METADATA))
         found = Counter(key.partition("/")[0] if self.kind == "group" else None for key in keys)
         for member, sink in self._sinks.items():
             if found[member] < sink.encoding.files:
@@ -227,7 +229,7 @@ class BucketTarget(Target):
             metadata = self._sinks[None].encoding.metadata(self._sinks[None].write_id)
         self._lease.confirm()
         self._in_doubt = True
-        self._remote.child(METADATA).put(json_bytes(metadata))
+        self._leased.child(METADATA).put(json_bytes(metadata))
         self._in_doubt = False
 
 
