@@ -1,6 +1,7 @@
 """Storing to, and reading back from, a real S3 server on loopback."""
 
 import json
+import re
 import threading
 import time
 import types
@@ -291,3 +292,16 @@ def test_credentials_that_refresh(bucket, service):
         pytest.raises(TypeError, match="this process only"),
     ):
         stored.sum().compute(executor=client, memory="1MB")
+
+
+def test_a_failed_part_of_a_large_upload_is_sent_again_alone(bucket, service):
+    data, parts = np.random.default_rng(0).bytes(6 * 2**20), []
+
+    def fail_the_second_part_once(method, path):
+        parts.extend(re.findall(r"partNumber=(\d+)", query := service.current.environ["QUERY_STRING"]))
+        return "partNumber=2" in query and parts.count("2") == 1 and "503 Slow Down"
+
+    service.hook = fail_the_second_part_once
+    Remote(f"{bucket.url}/x", bucket.options).put(data)
+    assert sorted(parts) == ["1", "2", "2"]
+    assert bucket.client.get_object(Bucket=bucket.name, Key="x")["Body"].read() == data
