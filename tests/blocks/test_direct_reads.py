@@ -3,6 +3,7 @@
 import os
 
 import numpy as np
+import psutil
 import pytest
 
 import ooc
@@ -54,3 +55,19 @@ def test_cached_bytes_come_from_the_cache(tmp_path):
     (tmp_path / "x").write_bytes(os.urandom(2**21))
     with LocalBlob(str(tmp_path / "x")) as blob:
         assert not uncached.read_uncached(blob.fd, 0, np.empty(2**21, "u1"))
+
+
+@pytest.mark.skipif(not uncached._SUPPORTED, reason="needs Linux")
+def test_what_is_not_cached_is_noticed_without_pythons_flag(tmp_path, monkeypatch):
+    """conda-forge's Python has no `os.RWF_NOWAIT`, and should not lose the direct reads for that."""
+    monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)
+    disks = [disk for disk in psutil.disk_partitions() if disk.fstype in ("ext4", "xfs")]
+    devices = {os.stat(disk.mountpoint).st_dev for disk in disks if os.path.exists(disk.mountpoint)}
+    if tmp_path.stat().st_dev not in devices:
+        pytest.skip("not every file system can say what is cached")
+    (tmp_path / "x").write_bytes(os.urandom(2**21))
+    with open(tmp_path / "x", "rb") as file:
+        os.fsync(file)
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        # Looking at a page starts to read it, and now and then the disk answers in time.
+        assert not all(uncached._is_cached(file.fileno(), offset) for offset in range(0, 2**21, 2**14))

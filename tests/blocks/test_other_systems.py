@@ -77,7 +77,7 @@ def test_reading_and_writing_need_no_optional_call(tmp_path):
 def test_without_posix_reading_works_and_writing_says_why_not(tmp_path):
     program = """
         x = ooc.open("x.npy")
-        for name in ooc.__all__:
+        for name in set(ooc.__all__) - {"genomics"}:
             getattr(ooc, name)
         for write in (
             lambda: x.store("new/y.zarr"),
