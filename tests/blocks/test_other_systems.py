@@ -23,8 +23,8 @@ X = np.arange(600 * 1000, dtype=np.float32).reshape(600, 1000)
 REFUSALS = pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM])
 # What some POSIX system or build of Python lacks, and then what only Windows lacks.
 OPTIONAL = """RWF_NOWAIT O_DIRECT posix_fadvise POSIX_FADV_WILLNEED POSIX_FADV_RANDOM posix_fallocate
-    sched_getaffinity statvfs"""
-POSIX_ONLY = "pread pwrite register_at_fork O_NOFOLLOW"
+    sched_getaffinity statvfs preadv"""
+POSIX_ONLY = "pread pwrite register_at_fork O_NOFOLLOW O_NONBLOCK uname sysconf"
 
 PRELUDE = """
 import ctypes, os, sys
@@ -121,6 +121,7 @@ def test_writing_goes_on_where_calls_are_refused(code, tmp_path, monkeypatch):
     ooc.asarray(values).store(tmp_path / "x.zarr", chunks=(10, 50), memory="20kB")
     assert_array_equal(np.load(tmp_path / "t.npy"), values)
     assert_array_equal(zarr.open(tmp_path / "x.zarr")[:], values)
+    assert_array_equal(ooc.open(tmp_path / "x.zarr").compute(), values)
 
 
 def test_only_a_folder_may_go_unsynced_for_lack_of_rights(tmp_path, monkeypatch):
