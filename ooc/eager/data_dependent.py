@@ -1,7 +1,7 @@
 """Functions whose result has a shape that depends on the data.
 
 They run jobs at once, under the options that `ooc.config` and the environment set. What they return is
-in memory if it is small and in `scratch` otherwise.
+in memory if it is small and in `scratch` otherwise. `foresight` refuses a result for which that has no room.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import numpy as np
 from ooc import graph
 from ooc.blocks.boxes import ceil_div
 from ooc.blocks.dtypes import is_inexact
+from ooc.eager.foresight import with_room_for_positions
 from ooc.eager.growing_vector import GrowingVector
 from ooc.eager.unique import distinct
 from ooc.graph import Node
@@ -30,6 +31,8 @@ from ooc.options import resolve
 
 # Longer chunks would be too large for a later job with a smaller budget.
 _LONGEST_CHUNK = 2**20
+# A slab of a mask takes this share of the budget.
+_MASK_SHARE = 8
 
 
 class UniqueAllResult(NamedTuple):
@@ -50,11 +53,15 @@ class UniqueInverseResult(NamedTuple):
 
 
 def flatnonzero(a: Operand) -> Node:
-    """The flat positions of the elements that are not zero. Computed at once."""
-    mask, runner = cast(as_node(a), bool), Runner("nonzero", resolve({}), margin=2)
-    # A slab of the mask takes an eighth of the budget. A position is eight times the size of its element,
-    # so the slab is searched in shorter pieces.
-    slab_length, piece_length = max(runner.budget // 8, 1), max(runner.budget // 48, 1)
+    """The flat positions of the elements that are not zero. Computed at once.
+
+    Each takes eight bytes of `scratch`. If there is no room for the positions of all elements, a random
+    sample is read first, and the call raises OSError if that proves too many of them to be nonzero.
+    """
+    runner = Runner("nonzero", resolve({}), margin=2)
+    # A position is eight times the size of its element of the mask, so a slab is searched in shorter pieces.
+    slab_length, piece_length = runner.budget // _MASK_SHARE, max(runner.budget // 48, 1)
+    mask = with_room_for_positions(runner, cast(as_node(a), bool), slab_length)
     chunk = min(max(piece_length // 2, 16), _LONGEST_CHUNK)
     positions, start = GrowingVector(np.dtype(np.int64), mask.size, chunk, runner.options), 0
     with runner.holding(runner.budget // 4):
@@ -104,15 +111,28 @@ def _in_memory(x: Node, purpose: str) -> np.ndarray:
     return runner.compute_nodes([x])[0]
 
 
+def _nan_entries(runner: Runner, missing: Node, equal_nan: bool) -> tuple[Node, Node, Operand]:
+    """For each NaN of the result its first position and count, and which of them, from 1, an element is."""
+    if equal_nan:
+        first, count = runner.compute_nodes([reductions.argmax(missing), reductions.count_nonzero(missing)])
+        entries = int(count > 0)
+        return graph.constant([first] * entries, np.int64), graph.constant([count] * entries, np.int64), 1
+    positions = flatnonzero(missing)
+    ones = graph.broadcast(graph.constant(1, np.int64), positions.shape)
+    return positions, ones, graph.reshape(scans.cumsum(missing), missing.shape)
+
+
 def _unique(x: Node, with_details: bool, equal_nan: bool) -> UniqueAllResult:
-    values, *details = distinct(Runner("unique", resolve({}), margin=2), x, with_details)
+    runner = Runner("unique", resolve({}), margin=2)
+    missing = ufunc(np.isnan, x) if is_inexact(x.dtype) and x.size else None
+    if missing is not None and not equal_nan:
+        # Each NaN will have a position, and a refusal should not wait until the other values are sorted.
+        missing = with_room_for_positions(runner, missing, runner.budget // _MASK_SHARE)
+    values, *details = distinct(runner, x, with_details)
     inverse, flat = sorting.searchsorted(values, x), graph.reshape(x, [x.size])
-    if is_inexact(x.dtype) and (nans := flatnonzero(missing := ufunc(np.isnan, x))).size:
-        if equal_nan:
-            counts, nans, rank = graph.constant([nans.size], np.int64), graph.sliced(nans, [range(1)]), 1
-        else:
-            counts = graph.broadcast(graph.constant(1, np.int64), nans.shape)
-            rank = graph.reshape(scans.cumsum(missing), x.shape)  # type: ignore[assignment]
+    if missing is not None:
+        nans, counts, rank = _nan_entries(runner, missing, equal_nan)
+    if missing is not None and nans.size:
         inverse = elementwise.where(missing, ufunc(np.add, rank, values.size - 1), inverse)
         values = shapes.concat([values, graph.gather(flat, nans, 0)])
         details = [shapes.concat(pair) for pair in zip(details, (nans, counts), strict=False)]
@@ -130,7 +150,12 @@ def unique(
     equal_nan: bool = True,
     sorted: bool = True,
 ) -> Any:
-    """The sorted distinct values, computed at once. With `axis`, the array has to fit in memory."""
+    """The sorted distinct values, computed at once. With `axis`, the array has to fit in memory.
+
+    Those that do not fit in memory are sorted in `scratch`, which holds each at least twice. If there is no
+    room for as many as the size and the dtype allow, a random sample is read first, and the call raises
+    OSError if its lack of repeats proves that there are too many.
+    """
     x, wanted = as_node(ar), (True, return_index, return_inverse, return_counts)
     if axis is None or (x.ndim == 1 and axis in (0, -1)):
         parts: Any = _unique(x, return_index or return_counts, equal_nan)

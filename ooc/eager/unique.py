@@ -8,10 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from ooc.blocks.reader import Reader
+from ooc.eager.foresight import with_room_for_distinct
 from ooc.eager.growing_vector import GrowingVector
 from ooc.graph import Node
 from ooc.jobs.runner import Runner
 
+# How many sorted runs are merged at once. Each has a chunk in memory meanwhile.
 _FAN_IN = 8
 # Longer pieces sort no faster, and their chunks would be too large for a later job with a smaller budget.
 _LONGEST_PIECE = 2**22
@@ -26,6 +28,8 @@ class _SortedRun(NamedTuple):
 
     columns: list[Reader]
     length: int
+    # How often its values have been merged. Runs of equal count are of about equal length.
+    merges: int = 0
 
     def blocks(self, chunk: int) -> Iterator[Columns]:
         for start in range(0, self.length, chunk):
@@ -34,6 +38,13 @@ class _SortedRun(NamedTuple):
             for column, out in zip(self.columns, columns, strict=True):
                 column.read((slice(start, stop),), out)
             yield columns
+
+
+def _entries(values: np.ndarray, start: int, with_details: bool) -> Columns:
+    """The unsorted columns for the elements from the position `start` on, less NaN."""
+    real = values == values
+    details = [np.flatnonzero(real) + start, np.ones(real.sum(), np.int64)] if with_details else []
+    return [values[real], *details]
 
 
 def _united(sets: Sequence[Columns]) -> Columns:
@@ -77,9 +88,12 @@ def _merged(runs: Sequence[_SortedRun], chunk: int) -> Iterator[Columns]:
 def distinct(runner: Runner, x: Node, with_details: bool) -> list[Node]:
     """The sorted distinct values of `x` but NaN; `with_details`, their first indices and counts too."""
     dtypes = [x.dtype, *[np.dtype(np.int64)] * (2 * with_details)]
+    entry_bytes = sum(dtype.itemsize for dtype in dtypes)
     # Uniting two sets of columns takes about ten times the memory of one.
-    length = min(max(runner.budget // (12 * sum(dtype.itemsize for dtype in dtypes)), 1), _LONGEST_PIECE)
+    length = min(max(runner.budget // (12 * entry_bytes), 1), _LONGEST_PIECE)
     chunk = max(length // _FAN_IN, _SHORTEST_CHUNK)
+    # At the end of the last merge, each value is both in a run and in the result.
+    x = with_room_for_distinct(runner, x, length, 2 * entry_bytes)
 
     def collected(sets: Iterable[Columns]) -> list[GrowingVector]:
         vectors = [GrowingVector(dtype, x.size, chunk, runner.options) for dtype in dtypes]
@@ -92,21 +106,28 @@ def distinct(runner: Runner, x: Node, with_details: bool) -> list[Node]:
         vectors = collected(sets)
         return _SortedRun([vector.spill().reader() for vector in vectors], len(vectors[0]))
 
+    def merge_newest() -> None:
+        # Merging drops the values that runs have in common. Left until the end, the runs would grow with
+        # the length of `x`, however few its distinct values.
+        while len(runs) >= _FAN_IN and runs[-_FAN_IN].merges == runs[-1].merges:
+            merged = spilled(_merged(runs[-_FAN_IN:], chunk))
+            runs[-_FAN_IN:] = [merged._replace(merges=runs[-1].merges + 1)]
+
     runs: list[_SortedRun] = []
     unspilled: Columns = [np.empty(0, dtype) for dtype in dtypes]
     start = 0
     with runner.holding(runner.budget // 4):
         for _, slab in runner.in_c_order(x, length):
-            values = slab.ravel()
-            real = values == values
-            details = [np.flatnonzero(real) + start, np.ones(real.sum(), np.int64)] if with_details else []
-            unspilled, start = _united([unspilled, [values[real], *details]]), start + values.size
+            unspilled = _united([unspilled, _entries(slab.ravel(), start, with_details)])
+            start += slab.size
             if unspilled[0].size > max(length, chunk):
                 runs.append(spilled([unspilled]))
                 unspilled = [np.empty(0, dtype) for dtype in dtypes]
+                merge_newest()
     if not runs:
         return [vector.node() for vector in collected([unspilled])]
-    runs.append(spilled([unspilled]))
+    # The shortest first, so that the longest are read least often.
+    runs = [spilled([unspilled]), *reversed(runs)]
     del unspilled
     while len(runs) > _FAN_IN:
         runs = [*runs[_FAN_IN:], spilled(_merged(runs[:_FAN_IN], chunk))]

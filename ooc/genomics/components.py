@@ -15,7 +15,7 @@ from ooc.genomics.io.tables import TableLike
 from ooc.genomics.relationship import relationship, scaled, scaling_frequency, shared_calls
 from ooc.genomics.results import collected
 from ooc.linalg.operands import runner_for
-from ooc.linalg.truncated import leading_eigenpairs, leading_triplets
+from ooc.linalg.truncated import leading_eigenpairs, leading_triplets, require_room_for_triplets
 from ooc.namespace.loops import ArrayRunner
 
 # Up to here, the relationship matrix costs less than the passes that an iteration makes over the calls.
@@ -98,9 +98,15 @@ def pca(
             f"k={k} is impossible for {samples} samples x {variants} variants. Pass 1 to {min(gt.shape)}."
         )
     runner = runner_for("pca", options)
-    p = scaling_frequency(gt, freq, runner)
     fits = samples**2 * dtype.itemsize <= runner.budget // 4
-    if mean_impute and not (fits and samples <= min(_FEW_SAMPLES, variants)):
+    from_calls = mean_impute and not (fits and samples <= min(_FEW_SAMPLES, variants))
+    # Before the pass that counts frequencies.
+    if from_calls:
+        require_room_for_triplets(runner, gt.shape, dtype, k)
+    else:
+        runner.require_disk(samples**2 * dtype.itemsize, f"the relationship matrix of {samples} samples")
+    p = scaling_frequency(gt, freq, runner)
+    if from_calls:
         u, s, _ = leading_triplets(runner, scaled(gt.calls, p, dtype), k)
         vectors, singular = collected(runner, [u, s])
         values = singular**2 / variants

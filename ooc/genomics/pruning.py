@@ -15,6 +15,7 @@ from ooc.genomics.io.tables import TableLike
 from ooc.genomics.results import row_batches
 from ooc.namespace.loops import ArrayRunner
 
+# Shorter blocks would make products too small to be worth a step each.
 _SHORTEST_BLOCK = 16
 
 
@@ -42,13 +43,14 @@ def ld_prune(
     chosen = founders(gt)
     if chosen.sum() < 2:
         raise ValueError("Linkage is measured among founders (0 for both parents), and there are under two.")
-    p, counts = alt_frequency(gt, freq, runner), counted(gt, runner)
     chromosomes = pd.factorize(gt.variants["CHROM"])[0]
     order = np.lexsort((gt.variants["POS"], chromosomes))
-    chromosomes, rarity = chromosomes[order], -np.minimum(p, 1 - p)[order]
-    keep = ((counts.founder_alt > 0) & (counts.founder_alt < 2 * counts.founder_calls))[order]
     window = min(window, int(np.bincount(chromosomes).max()) - 1)
     block = max(window, _SHORTEST_BLOCK)
+    runner.require_disk(2 * block * len(order), f"the links of {len(order)} variants within window={window}")
+    p, counts = alt_frequency(gt, freq, runner), counted(gt, runner)
+    chromosomes, rarity = chromosomes[order], -np.minimum(p, 1 - p)[order]
+    keep = ((counts.founder_alt > 0) & (counts.founder_alt < 2 * counts.founder_calls))[order]
 
     links = _links(gt, order, chosen, block, r2)
     later = 0

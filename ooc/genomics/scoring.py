@@ -45,6 +45,8 @@ def score(
         raise ValueError(
             f"{table.rows.place(bad[0])}: the weight {name!r} is missing. Write 0, or remove the row."
         )
+    # Before the pass that counts frequencies.
+    runner.require_disk(gt.shape[0] * len(table.scores) * dtype.itemsize, "the scores of all samples")
     calls = taken(gt.calls, found.variants, 1)
     dosage = _dosages(gt, found, mean_impute, freq, dtype, runner)
     # With s = -1 where REF is named, the dosage of a call is 1 + s(g - 1), and a missing call has g = -1.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -27,7 +28,7 @@ from ooc.options import Options, available_memory
 from ooc.scheduler.executors.choice import machine_for
 from ooc.scheduler.plan import Output
 from ooc.scheduler.planning.planner import make_plan
-from ooc.scheduler.runtime.compiler import numpy_semantics
+from ooc.scheduler.runtime.compiler import KERNELS, numpy_semantics
 from ooc.scheduler.runtime.devices import find_devices, free_device_memory
 from ooc.scheduler.runtime.out_of_memory import replanning
 from ooc.scheduler.runtime.prefetch import new_buffer
@@ -49,9 +50,21 @@ class _HostShard(Sink):
         return MemoryReader(self.array)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _updated(x: jax.Array, block: jax.Array, origin: Shape) -> jax.Array:
-    return lax.dynamic_update_slice(x, block, origin)
+def _run_kernel(function: Callable[..., jax.Array], key: tuple, device: Any, *args: Any) -> jax.Array:
+    """`function`, which may overwrite its first argument, compiled once for each `key`.
+
+    The kernel goes in ooc's bounded cache. JAX's own would keep one for every shape that a process meets.
+    """
+
+    def compile_kernel() -> Any:
+        sharding = make_single_device_sharding(device)
+        jitted = jax.jit(
+            lambda *xs: function(*xs), donate_argnums=(0,) if args else (), out_shardings=sharding
+        )
+        return jitted.lower(*args).compile()
+
+    with numpy_semantics():
+        return KERNELS.get((*key, device), compile_kernel)(*args).block_until_ready()
 
 
 class _DeviceShard(Sink):
@@ -60,15 +73,14 @@ class _DeviceShard(Sink):
     in_memory = True
 
     def __init__(self, shape: Shape, dtype: np.dtype, device: Any) -> None:
-        self.shape, self.dtype, self._lock = shape, dtype, threading.Lock()
-        with numpy_semantics():
-            self.array = jnp.zeros(shape, dtype, device=device)
+        self.shape, self.dtype, self._device, self._lock = shape, dtype, device, threading.Lock()
+        self.array = _run_kernel(lambda: jnp.zeros(shape, dtype), ("zeros", shape, dtype), device)
 
     def write(self, origin: Shape, block: np.ndarray) -> None:
-        with self._lock, numpy_semantics():
-            self.array = _updated(
-                self.array, np.ascontiguousarray(block).reshape(block.shape), origin
-            ).block_until_ready()
+        key = "update", self.shape, self.dtype, block.shape
+        block = np.ascontiguousarray(block).reshape(block.shape)
+        with self._lock:
+            self.array = _run_kernel(lax.dynamic_update_slice, key, self._device, self.array, block, origin)
 
     def reader(self) -> Reader:
         return wrap(self.array)

@@ -13,7 +13,7 @@ from ooc.linalg.basis import SQUARES, Space, extend
 from ooc.linalg.operands import adjoint, double, matrix, not_finite, runner_for
 from ooc.linalg.panels import spans
 from ooc.linalg.results import QRResult
-from ooc.namespace.loops import ArrayRunner
+from ooc.namespace.loops import ArrayRunner, settled_bytes
 
 # Householder's method on the host has this many copies of the matrix at once.
 _HOST_COPIES = 8
@@ -38,8 +38,13 @@ def qr(a: Any, mode: str = "reduced", **options: Any) -> QRResult | Array:
     return r if mode == "r" else QRResult(q, r)
 
 
-def factor(runner: ArrayRunner, a: Array, *, complete: bool = False, lazy_q: bool = False) -> QRResult:
-    """With `lazy_q`, the last product that makes `q` is left to whoever uses it."""
+def factor(
+    runner: ArrayRunner, a: Array, *, complete: bool = False, lazy_q: bool = False, later_bytes: int = 0
+) -> QRResult:
+    """With `lazy_q`, the last product that makes `q` is left to whoever uses it.
+
+    `later_bytes` is what the caller will persist while it keeps the factors.
+    """
     m, n = a.shape
     count = m if complete else min(m, n)
     if not a.size:
@@ -50,9 +55,14 @@ def factor(runner: ArrayRunner, a: Array, *, complete: bool = False, lazy_q: boo
     thin = m > 8 * n and a.size > 2**20
     if not thin and _HOST_COPIES * m * max(n, count) * double(a.dtype).itemsize <= runner.budget:
         return _on_host(runner, a, complete)
+    side = min(m, n)
+    width = -(-side // -(-side // widest))
+    # A lazy panel of `q` is a product with a persisted one of its size, unless it is the only panel.
+    q_size, r_size = 0 if lazy_q and width == count else m * count, side * n - side * side // 2
+    needed = (q_size + r_size) * a.itemsize + settled_bytes(a) + later_bytes
+    runner.require_disk(needed, f"the factors of a matrix of {m} x {n}")
     a, space = runner.settled(a), Space(runner, m, a.dtype, on_host=False)
-    width = -(-min(m, n) // -(-min(m, n) // widest))
-    panels = spans(min(m, n), width) + [(n + i, n + j) for i, j in spans(max(count - n, 0), widest)]
+    panels = spans(side, width) + [(n + i, n + j) for i, j in spans(max(count - n, 0), widest)]
     qs: list[Array] = []
     rs = []
     for start, stop in panels:

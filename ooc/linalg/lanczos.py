@@ -82,6 +82,12 @@ class Lanczos:
         space = Space(runner, length, dtype, on_host=on_host, seed=operator.index(seed))
         return Lanczos(space, width, capacity, nbytes, max(float(tol), epsilon(dtype)), maxiter)
 
+    @property
+    def least_persisted(self) -> int:
+        """The bytes of a block, its image and what the basis leaves of that. Each iteration adds a block."""
+        space = self.space
+        return 0 if space.on_host else 3 * self.width * space.length * space.dtype.itemsize
+
     def run(
         self,
         apply: Callable[[Block], Block],

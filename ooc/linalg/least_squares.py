@@ -13,6 +13,7 @@ from ooc.linalg.gram_schmidt import factor
 from ooc.linalg.operands import adjoint, epsilon, runner_for, system
 from ooc.linalg.singular_values import factor_svd, require_squares
 from ooc.linalg.triangular import solve_by_panels
+from ooc.namespace.loops import settled_bytes
 
 
 def lstsq(a: Any, b: Any, rcond: float | None = None, **options: Any) -> tuple[Array, Array, int, Array]:
@@ -28,6 +29,9 @@ def lstsq(a: Any, b: Any, rcond: float | None = None, **options: Any) -> tuple[A
         # In float32 that would discard every column of a matrix with ten million rows.
         rcond = max(epsilon(np.dtype(float)) * max(m, n), 4 * epsilon(a.dtype) * (a.real.itemsize == 4))
     cutoff = epsilon(a.dtype) if rcond < 0 else float(rcond)
+    # `q` is of the size of `a`. `factor` would check that too, but only after the settling.
+    needed = a.nbytes + n * b.shape[1] * b.itemsize + settled_bytes(a, b)
+    runner.require_disk(needed, f"the factors of a matrix of {m} x {n} and the solution")
     a, b = runner.settled(a), runner.settled(b)
     q, r = factor(runner, a if m >= n else adjoint(a))
     s = scipy.linalg.svdvals(runner.compute(r).T, overwrite_a=True)

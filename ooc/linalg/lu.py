@@ -18,7 +18,7 @@ from ooc.linalg.operands import double, epsilon, matrix, not_finite, runner_for,
 from ooc.linalg.panels import panel_width, spans
 from ooc.linalg.results import SlogdetResult
 from ooc.linalg.triangular import minus_product, solve_by_panels, substitute
-from ooc.namespace.loops import ArrayRunner
+from ooc.namespace.loops import ArrayRunner, settled_bytes
 
 # The row numbers, pivots and their temporaries.
 _BYTES_PER_ROW = 64
@@ -40,13 +40,17 @@ class _ZeroPivotError(Exception):
     """The argument is the column."""
 
 
-def _factor(runner: ArrayRunner, a: Array) -> Factors:
+def _factor(runner: ArrayRunner, a: Array, later_bytes: int = 0) -> Factors:
+    """`later_bytes` is what the caller will persist while it keeps the factors."""
     n = len(a)
     runner.require_memory(
         4 * n * max(_BYTES_PER_ROW, 2 * a.itemsize), f"pivoting needs a column of all {n} rows at once"
     )
     width = min(panel_width(runner.budget, a.dtype), runner.budget // (4 * n * a.itemsize))
     width = 1 << (width.bit_length() - 1)
+    # Until the end, all but the last panel of L are kept a second time, at full height.
+    needed = settled_bytes(a) + a.nbytes + max(n * (n - width) * a.itemsize, later_bytes)
+    runner.require_disk(needed, f"the factors of {n} x {n}{' and the solution' * bool(later_bytes)}")
     a, waiting = runner.settled(a), np.arange(n)
     order, pivots, swaps = np.arange(n), np.empty(n, a.dtype), 0
     # The panels of L, with their rows where they are in `a`, and the unused columns of those of U.
@@ -120,7 +124,8 @@ def _substituted(runner: ArrayRunner, factors: Factors, b: Array | None) -> Arra
 def _solve(runner: ArrayRunner, a: Array, b: Array | None) -> Array:
     with runner.holding(len(a) * _BYTES_PER_ROW):
         try:
-            factors = _factor(runner, a)
+            # The solution of each of the two triangular systems.
+            factors = _factor(runner, a, 2 * a.nbytes if b is None else 2 * b.nbytes + settled_bytes(b))
             _refuse_noise(runner, factors)
         except _ZeroPivotError as error:
             raise LinAlgError(

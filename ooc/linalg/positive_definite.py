@@ -16,6 +16,7 @@ from ooc.array import Array
 from ooc.linalg.operands import adjoint, matrix, not_finite, runner_for
 from ooc.linalg.panels import panel_width, spans
 from ooc.linalg.triangular import substitute
+from ooc.namespace.loops import settled_bytes
 
 
 def cholesky(a: Any, /, *, upper: bool = False, **options: Any) -> Array:
@@ -26,7 +27,11 @@ def cholesky(a: Any, /, *, upper: bool = False, **options: Any) -> Array:
     a, runner = matrix(a, "cholesky", square=True), runner_for("cholesky", options)
     if not a.size:
         return a
-    a, n = runner.settled(a.T if upper else a), len(a)
+    n = len(a)
+    runner.require_disk(
+        n * (n + 1) // 2 * a.itemsize + settled_bytes(a), f"the triangular factor of {n} x {n}"
+    )
+    a = runner.settled(a.T if upper else a)
     # Each finished panel, from its diagonal block down to the last row, and the same with the zeros above.
     panels: list[Array] = []
     columns = []

@@ -43,7 +43,9 @@ def svd(
         cause = f"full_matrices=True asks for a factor of {max(a.shape)} x {max(a.shape)}"
         runner.require_memory(max(a.shape) ** 2 * a.itemsize, cause, ", or full_matrices=False")
     wide, side = a.shape[0] < a.shape[1], min(a.shape)
-    q, r = factor(runner, a.T if wide else a, complete=full_matrices, lazy_q=not full_matrices)
+    q, r = factor(
+        runner, a.T if wide else a, complete=full_matrices, lazy_q=not full_matrices, later_bytes=a.nbytes
+    )
     left, values, vh = factor_svd(runner, r[:side])
     u = ooc.concatenate([runner.persist(q[:, :side] @ left), q[:, side:]], axis=1)
     return SVDResult(vh.T, values, u.T) if wide else SVDResult(u, values, vh)

@@ -16,7 +16,7 @@ from ooc.array import Array
 from ooc.kernel import Map, Tile
 from ooc.linalg.operands import Block, adjoint, not_finite, runner_for, system
 from ooc.linalg.panels import panel_width, spans
-from ooc.namespace.loops import ArrayRunner
+from ooc.namespace.loops import ArrayRunner, settled_bytes
 from ooc.work import Work
 
 
@@ -100,6 +100,7 @@ def solve_triangular(
         raise ValueError(f'trans={trans!r} is unknown. Pass "N", "T" or "C", or 0, 1 or 2.')
     if trans not in (0, "N"):
         a, lower = a.T if trans in (1, "T") else adjoint(a), not lower
+    runner.require_disk(b.nbytes + settled_bytes(a, b), f"a solution of shape {shape}")
     a, b = runner.settled(a), runner.settled(b)
     if len(a) and not unit_diagonal:
         first = runner.compute(ooc.where(a.diagonal() == 0, ooc.arange(len(a)), len(a)).min())

@@ -13,7 +13,7 @@ from ooc.linalg.basis import SQUARES, Space, extend
 from ooc.linalg.lanczos import Lanczos
 from ooc.linalg.operands import Block, adjoint, double, epsilon, matrix, not_finite, runner_for
 from ooc.linalg.results import EighResult, SVDResult
-from ooc.namespace.loops import ArrayRunner
+from ooc.namespace.loops import ArrayRunner, settled_bytes
 
 # Up to this many blocks across, the Gram matrix costs about as much as three iterations.
 _GRAM_BLOCKS = 32
@@ -39,6 +39,7 @@ def leading_eigenpairs(
 ) -> EighResult:
     """`truncated_eigh`, as a part of a larger loop."""
     lanczos = Lanczos.fitted(runner, len(a), a.dtype, k, tol, maxiter, seed)
+    runner.require_disk(lanczos.least_persisted + settled_bytes(a), f"its vectors of length {len(a)}")
     space, a = lanczos.space, runner.settled(a)
 
     def apply(block: Block) -> Block:
@@ -76,6 +77,7 @@ def leading_triplets(
     """`truncated_svd`, as a part of a larger loop."""
     lanczos = Lanczos.fitted(runner, min(a.shape), a.dtype, k, tol, maxiter, seed)
     tall, space = a.shape[0] > a.shape[1], lanczos.space
+    require_room_for_triplets(runner, a.shape, a.dtype, k, settled_bytes(a))
     wide = runner.settled(a.T if tall else a)
     with runner.holding(lanczos.nbytes):
         short = _left_vectors(lanczos, wide, k)
@@ -95,6 +97,16 @@ def leading_triplets(
         vh = runner.persist(adjoint(other.times(long, adjoint(right) * phases)))
         values = runner.persist(s.astype(np.finfo(a.dtype).dtype))
     return SVDResult(vh.T, values, u.T) if tall else SVDResult(u, values, vh)
+
+
+def require_room_for_triplets(
+    runner: ArrayRunner, shape: tuple[int, ...], dtype: np.dtype, k: int, besides: int = 0
+) -> None:
+    """Refuse at once if `leading_triplets` would lack the memory or the disk for a matrix of that shape."""
+    iterating = Lanczos.fitted(runner, min(shape), dtype, k, None, _MAXITER, 0).least_persisted
+    # The long vectors are persisted both before and after they are made orthonormal.
+    finishing = k * (min(shape) + 2 * max(shape)) * dtype.itemsize
+    runner.require_disk(max(iterating, finishing) + besides, f"its vectors of length {max(shape)}")
 
 
 class _Gram:
