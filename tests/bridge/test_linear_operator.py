@@ -12,9 +12,9 @@ from numpy.testing import assert_allclose
 
 import ooc
 from ooc.blocks.formats.flat import FlatReader
+from tests.support.linalg_matrices import normal
 
-RNG = np.random.default_rng(0)
-W = RNG.normal(size=(70, 45)).astype(np.float32)
+W = normal((70, 45), np.float32)
 BUDGETS = ["10kB", "1MB"]
 
 
@@ -35,7 +35,7 @@ def bytes_read(monkeypatch):
 @pytest.mark.parametrize("memory", BUDGETS)
 @pytest.mark.parametrize("shape", [(45,), (2, 45, 2)])
 def test_products_on_both_sides(tmp_path, memory, shape):
-    op, x = ooc.operator(stored(tmp_path), memory=memory), RNG.normal(size=shape).astype(np.float32)
+    op, x = ooc.operator(stored(tmp_path), memory=memory), normal(shape, seed=1).astype(np.float32)
     left = x if x.ndim == 1 else x.swapaxes(-1, -2)
     for got, expected in [
         (op @ jnp.asarray(x), W @ x),
@@ -49,7 +49,7 @@ def test_products_on_both_sides(tmp_path, memory, shape):
 
 @pytest.mark.parametrize("memory", BUDGETS)
 def test_derivatives_match_jax(tmp_path, memory):
-    op, x = ooc.operator(stored(tmp_path), memory=memory), jnp.asarray(RNG.normal(size=(4, 45)) / 8)
+    op, x = ooc.operator(stored(tmp_path), memory=memory), jnp.asarray(normal((4, 45), seed=1) / 8)
 
     def derivatives(w):
         def loss(v):
@@ -77,12 +77,12 @@ def test_result_types_are_those_of_jax(tmp_path, memory, left, right):
 def test_scipy_solvers(tmp_path, memory):
     a = W.T.astype(np.float64) @ W + 1000 * np.eye(45)
     a[0, 0] += 5000
-    op, b = ooc.operator(stored(tmp_path, a), memory=memory), RNG.normal(size=45)
+    op, b = ooc.operator(stored(tmp_path, a), memory=memory), normal(45, seed=1)
     assert_allclose(solvers.cg(op, b, rtol=1e-12)[0], np.linalg.solve(a, b), rtol=1e-8)
     assert_allclose(solvers.eigsh(op, k=1, ncv=6)[0], np.linalg.eigvalsh(a)[-1:], rtol=1e-10)
 
     tall = (W + 1j * W[::-1] + 100 * np.eye(70, 45))[:, :20]
-    op, b = ooc.operator(stored(tmp_path, tall), memory=memory), RNG.normal(size=70) + 1j
+    op, b = ooc.operator(stored(tmp_path, tall), memory=memory), normal(70, seed=1) + 1j
     assert_allclose(solvers.lsqr(op, b, atol=1e-13, btol=1e-13)[0], np.linalg.lstsq(tall, b)[0], rtol=1e-8)
 
 
@@ -94,7 +94,7 @@ def test_a_matrix_that_fits_is_read_once(tmp_path, bytes_read):
 
 
 def test_an_expression_too_large_to_hold_reads_inputs_that_fit_once(tmp_path, bytes_read):
-    g = RNG.integers(3, size=(100, 80), dtype=np.int8)
+    g = np.random.default_rng(1).integers(3, size=(100, 80), dtype=np.int8)
     op = ooc.operator(stored(tmp_path, g) / 2, memory="40kB")
     for _ in range(3):
         assert_allclose(op.matvec(np.ones(80)), (g / 2).sum(axis=1))
