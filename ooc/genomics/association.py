@@ -135,10 +135,29 @@ def gwas(
     dtype: DTypeLike = np.float32,
     **options: Any,
 ) -> dict[str, pd.DataFrame]:
-    """For each phenotype, its regression on each variant's ALT count and the covariates.
+    r"""For each phenotype, its regression on each variant's ALT count and the covariates.
 
-    The tables are those of `plink2 --glm hide-covar omit-ref`. `pheno` and `covar` are files or tables with
-    an IID column. Missing calls are not imputed.
+    Missing calls are not imputed: a variant's regression leaves those samples out.
+
+    Args:
+        gt: Genotypes from `ooc.genomics.open`.
+        pheno: A file or a table with an IID column, and a column for each phenotype.
+        covar: The same for the covariates.
+        dtype: np.float32 or np.float64, for the arithmetic.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Returns:
+        The table of `plink2 --glm hide-covar omit-ref` for each phenotype, by its name.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+        >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+        >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("g")
+        >>> _ = Path("y.txt").write_text("IID height\na 160\nb 162\nc 170\nd 172\n")
+        >>> ooc.genomics.gwas(gt, "y.txt")["height"]["BETA"].round(2).tolist()
+        [5.0, 6.0]
     """
     check(gt)
     runner = ArrayRunner("gwas", options)

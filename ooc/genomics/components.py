@@ -24,9 +24,19 @@ _FEW_SAMPLES = 8192
 
 
 class Components:
-    """`values` and unit-length `vectors` (samples x k) of the relationship matrix, largest first.
+    r"""`values` and unit-length `vectors` (samples x k) of the relationship matrix, largest first.
 
     `loadings` is the lazy variants x k `z.T @ vectors / sqrt(variants * values)`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+        >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+        >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("g")
+        >>> found = ooc.genomics.pca(gt, 1)
+        >>> found.vectors.shape, found.loadings.shape
+        ((4, 1), (2, 1))
     """
 
     def __init__(
@@ -46,10 +56,23 @@ class Components:
         return f"<{len(self.values)} principal components of {len(self.samples)} samples>"
 
     def project(self, other_gt: Genotypes, **options: Any) -> np.ndarray:
-        """Other samples' coordinates on the scale of `vectors`, which the original samples get back.
+        r"""Other samples' coordinates on the scale of `vectors`, which the original samples get back.
 
         Variants are matched by id and alleles, and scaled by the original frequencies. Those that
         `other_gt` lacks count as missing calls.
+
+        Args:
+            other_gt: The genotypes of the samples to place.
+            **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+        Example:
+            >>> from pathlib import Path
+            >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+            >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+            >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+            >>> gt = ooc.genomics.open("g")
+            >>> abs(ooc.genomics.pca(gt, 1).project(gt)[0]).round(2)
+            array([0.6], dtype=float32)
         """
         check(other_gt)
         runner = ArrayRunner("project", options)
@@ -86,9 +109,29 @@ def pca(
     dtype: DTypeLike = np.float32,
     **options: Any,
 ) -> Components:
-    """The top `k` eigenpairs of `grm(gt, mean_impute=mean_impute)`, as `plink2 --pca`.
+    r"""The top `k` eigenpairs of `grm(gt, mean_impute=mean_impute)`, as `plink2 --pca`.
 
     With `mean_impute` the samples x samples matrix is not needed, and is formed only if it is small.
+
+    Args:
+        gt: Genotypes from `ooc.genomics.open`.
+        k: How many components.
+        mean_impute: As for `grm`.
+        freq: An `.afreq` file, or a table from `frequency`. By default frequencies are counted in `gt`.
+        dtype: np.float32 or np.float64, for the arithmetic.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Returns:
+        The components, with `values`, `vectors`, `loadings` and `project`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+        >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+        >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("g")
+        >>> ooc.genomics.pca(gt, 1).values.round(2)
+        array([5.24], dtype=float32)
     """
     check(gt)
     dtype, k = float_type(dtype), operator.index(k)

@@ -36,14 +36,45 @@ def _founder_frequency(counts: Counts) -> np.ndarray:
 
 
 def frequency(gt: Genotypes, *, dtype: Any = None, **options: Any) -> pd.DataFrame:
-    """Each variant's ALT frequency among founders, as `plink2 --freq`. It is exact whatever `dtype`."""
+    r"""Each variant's ALT frequency among founders, in the table of `plink2 --freq`.
+
+    Args:
+        gt: Genotypes from `ooc.genomics.open`.
+        dtype: Ignored, since the counts are exact.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+        >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+        >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("g")
+        >>> ooc.genomics.frequency(gt[:3])["ALT_FREQS"].round(2).tolist()
+        [0.33, 0.33]
+    """
     counts = counted(gt, ArrayRunner("frequency", options))
     table = gt.variants[["CHROM", "ID", "REF", "ALT"]]
     return table.assign(ALT_FREQS=_founder_frequency(counts), OBS_CT=2 * counts.founder_calls)
 
 
 def missingness(gt: Genotypes, *, dtype: Any = None, **options: Any) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Missing calls per sample and per variant, as `plink2 --missing`. They are exact whatever `dtype`."""
+    r"""The missing calls of each sample and of each variant, in the two tables of `plink2 --missing`.
+
+    Args:
+        gt: Genotypes from `ooc.genomics.open`.
+        dtype: Ignored, since the counts are exact.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+        >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+        >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("g")
+        >>> by_sample, by_variant = ooc.genomics.missingness(gt)
+        >>> by_variant["MISSING_CT"].tolist()
+        [0, 0]
+    """
     check(gt)
     runner, missing = ArrayRunner("missingness", options), gt.calls < 0
     by_sample, by_variant = collected(runner, [missing.sum(axis, dtype=np.int32) for axis in (1, 0)])

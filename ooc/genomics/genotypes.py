@@ -21,7 +21,20 @@ class Counts(NamedTuple):
 
 
 class Genotypes:
-    """`calls` is samples x variants: int8 counts of the ALT allele, -1 where missing."""
+    r"""What `ooc.genomics.open` returns. `gt[samples, variants]` is a lazy subset.
+
+    `calls` is the lazy samples x variants array: int8 counts of the ALT allele, -1 where missing. The
+    DataFrames `samples` and `variants` describe its rows and its columns.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+        >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+        >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("g")
+        >>> gt[["a", "d"], "rs2"].calls.tolist()
+        [[0], [2]]
+    """
 
     def __init__(self, calls: Array, samples: pd.DataFrame, variants: pd.DataFrame) -> None:
         self.calls = calls
@@ -33,6 +46,7 @@ class Genotypes:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The numbers of samples and of variants."""
         return self.calls.shape
 
     def __repr__(self) -> str:

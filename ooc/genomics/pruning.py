@@ -28,10 +28,28 @@ def ld_prune(
     dtype: DTypeLike = np.float32,
     **options: Any,
 ) -> np.ndarray:
-    """A mask of variants, of which no two at most `window` variants apart on a chromosome exceed `r2`.
+    r"""A mask of variants, of which no two at most `window` variants apart on a chromosome exceed `r2`.
 
     As in `plink2 --indep-pairwise`, r is the correlation over the founders called at both variants, the
-    rarer of two variants goes, and so does a variant that does not vary. The sums are exact whatever `dtype`.
+    rarer of two variants goes, and so does a variant that does not vary.
+
+    Args:
+        gt: Genotypes from `ooc.genomics.open`.
+        window: How many variants apart a pair may be.
+        r2: The largest squared correlation that a pair may keep.
+        freq: An `.afreq` file, or a table from `frequency`. By default frequencies are counted in `gt`. They
+            decide which variant is the rarer.
+        dtype: np.float32 or np.float64. The sums are exact in either.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+        >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+        >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("g")
+        >>> ooc.genomics.ld_prune(gt, window=10, r2=0.2)
+        array([ True, False])
     """
     check(gt)
     float_type(dtype)

@@ -51,9 +51,23 @@ def relationship(gt: Genotypes, p: np.ndarray, mean_impute: bool, dtype: np.dtyp
 def standardize(
     gt: Genotypes, *, freq: TableLike | None = None, dtype: DTypeLike = np.float32, **options: Any
 ) -> Array:
-    """The lazy `(g - 2p) / sqrt(2p(1 - p))`, with 0 for a missing call and where p is 0 or 1.
+    r"""The lazy `(g - 2p) / sqrt(2p(1 - p))`, with 0 for a missing call and where p is 0 or 1.
 
-    `options` serve the pass that counts frequencies, if `gt` has not had it and there is no `freq`.
+    Args:
+        gt: Genotypes from `ooc.genomics.open`.
+        freq: An `.afreq` file, or a table from `frequency`. By default frequencies are counted in `gt`.
+        dtype: np.float32 or np.float64, for the arithmetic.
+        **options: `memory`, `scratch` and the other options of `ooc.config`. They serve only the pass that
+            counts frequencies, if `gt` has not had it and there is no `freq`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+        >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+        >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("g")
+        >>> ooc.genomics.standardize(gt).compute()[:, 1].round(2)
+        array([-1.41,  0.  ,  0.  ,  1.41], dtype=float32)
     """
     dtype = float_type(dtype)
     p = scaling_frequency(gt, freq, ArrayRunner("standardize", options))
@@ -68,9 +82,25 @@ def grm(
     dtype: DTypeLike = np.float32,
     **options: Any,
 ) -> Array:
-    """The lazy relationship matrix of `plink2 --make-rel`: `z @ z.T` for `z = standardize(gt)`, averaged.
+    r"""The lazy relationship matrix of `plink2 --make-rel`: `z @ z.T` for `z = standardize(gt)`, averaged.
 
-    Each pair is divided by the number of variants called in both, or with `mean_impute` by that of all.
+    Args:
+        gt: Genotypes from `ooc.genomics.open`.
+        mean_impute: Whether each pair is divided by the number of all variants, instead of those called in
+            both.
+        freq: An `.afreq` file, or a table from `frequency`. By default frequencies are counted in `gt`.
+        dtype: np.float32 or np.float64, for the arithmetic.
+        **options: `memory`, `scratch` and the other options of `ooc.config`. They serve only the pass that
+            counts frequencies, if `gt` has not had it and there is no `freq`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+        >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+        >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("g")
+        >>> ooc.genomics.grm(gt).compute()[0].round(2)
+        array([ 2.,  1., -1., -2.], dtype=float32)
     """
     dtype = float_type(dtype)
     return relationship(gt, scaling_frequency(gt, freq, ArrayRunner("grm", options)), mean_impute, dtype)

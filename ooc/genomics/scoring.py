@@ -27,10 +27,27 @@ def score(
     dtype: DTypeLike = np.float32,
     **options: Any,
 ) -> pd.DataFrame:
-    """Each sample's sum and average of weights times allele dosages, as `plink2 --score`.
+    r"""Each sample's sum and average of weights times allele dosages, as `plink2 --score`.
 
-    `weights` is a file or a table with an id, an allele and a column for each score. Skipped rows are
-    counted by reason in a warning and in the result's `attrs["skipped"]`.
+    Skipped rows of `weights` are counted by reason in a warning and in the result's `attrs["skipped"]`.
+
+    Args:
+        gt: Genotypes from `ooc.genomics.open`.
+        weights: A file or a table with an id, an allele and a column for each score.
+        mean_impute: Whether a missing call counts as twice the allele's frequency, instead of being left out.
+        freq: An `.afreq` file, or a table from `frequency`. By default frequencies are counted in `gt`.
+        dtype: np.float32 or np.float64, for the arithmetic.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+        >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+        >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("g")
+        >>> _ = Path("w.txt").write_text("ID ALLELE HEIGHT\nrs1 A 1\nrs2 C 10\n")
+        >>> ooc.genomics.score(gt, "w.txt")["HEIGHT_SUM"].tolist()
+        [0.0, 10.0, 12.0, 22.0]
     """
     check(gt)
     runner, dtype = ArrayRunner("score", options), float_type(dtype)
@@ -77,9 +94,27 @@ def apply_weights(
     dtype: DTypeLike = np.float32,
     **options: Any,
 ) -> Array:
-    """The lazy samples x scores sums for a variants x scores matrix `w` of any size, or its path.
+    r"""The lazy samples x scores sums for a variants x scores matrix `w` of any size.
 
-    `variants` has the id and the allele of each row of `w`, which are matched as in `score`.
+    Args:
+        gt: Genotypes from `ooc.genomics.open`.
+        w: The weights, as an array or a path.
+        variants: A file or a table with the id and the allele of each row of `w`, matched as in `score`.
+        mean_impute: Whether a missing call counts as twice the allele's frequency, instead of being left out.
+        freq: An `.afreq` file, or a table from `frequency`. By default frequencies are counted in `gt`.
+        dtype: np.float32 or np.float64, for the arithmetic.
+        **options: `memory`, `scratch` and the other options of `ooc.config`. They serve to open `w` and to
+            count frequencies.
+
+    Example:
+        >>> from pathlib import Path
+        >>> _ = Path("g.bed").write_bytes(bytes([0x6C, 0x1B, 1, 0x0F, 0x2B]))  # 0 0 2 2 and 0 1 1 2
+        >>> _ = Path("g.fam").write_text("".join(f"f {name} 0 0 0 -9\n" for name in "abcd"))
+        >>> _ = Path("g.bim").write_text("1 rs1 0 100 A G\n1 rs2 0 200 C T\n")
+        >>> gt = ooc.genomics.open("g")
+        >>> _ = Path("rows.txt").write_text("ID ALLELE\nrs1 A\nrs2 C\n")
+        >>> ooc.genomics.apply_weights(gt, np.array([1, 10]), "rows.txt").tolist()
+        [0.0, 10.0, 12.0, 22.0]
     """
     check(gt)
     runner, dtype = ArrayRunner("apply_weights", options), float_type(dtype)

@@ -28,8 +28,17 @@ def qr(a: Any, mode: Literal["r"], **options: Any) -> Array: ...
 def qr(a: Any, mode: str = "reduced", **options: Any) -> QRResult | Array:
     """`q` with orthonormal columns and upper triangular `r`, with `q @ r == a`.
 
-    `mode` is "reduced", "complete" for a square `q`, or "r" for `r` alone. The diagonal of `r` is never
-    negative, so the factors of a matrix of full rank do not depend on the budget.
+    The diagonal of `r` is never negative, so the factors of a matrix of full rank do not depend on the
+    budget.
+
+    Args:
+        a: A matrix.
+        mode: "reduced", "complete" for a square `q`, or "r" for `r` alone.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> ooc.linalg.qr([[3.0], [4.0]]).R.tolist()
+        [[5.0]]
     """
     a, runner = matrix(a, "qr"), runner_for("qr", options)
     if mode not in ("reduced", "complete", "r"):

@@ -19,7 +19,16 @@ from ooc.namespace.loops import settled_bytes
 def lstsq(a: Any, b: Any, rcond: float | None = None, **options: Any) -> tuple[Array, Array, int, Array]:
     """`(x, residuals, rank, s)`, as NumPy gives them: the shortest `x` that minimises `|a @ x - b|`.
 
-    Singular values up to `rcond` times the largest count as zero.
+    Args:
+        a: A matrix. Two squares of its shorter side must fit in `memory`, or six below full rank.
+        b: A vector or matrix with as many rows as `a`.
+        rcond: Singular values up to this times the largest count as zero. The default is rounding error.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> x, residuals, rank, s = ooc.linalg.lstsq([[1.0], [1.0]], [1.0, 3.0])
+        >>> x.compute().round(6), rank
+        (array([2.]), 1)
     """
     a, b, shape = system(a, b, "lstsq", square=False)
     runner, (m, n) = runner_for("lstsq", options), a.shape

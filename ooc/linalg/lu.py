@@ -154,14 +154,33 @@ def _refuse_noise(runner: ArrayRunner, factors: Factors) -> None:
 
 
 def solve(a: Any, b: Any, /, **options: Any) -> Array:
-    """The `x` for which `a @ x = b`, for a vector or matrix `b`, with pivoting over all rows."""
+    """The `x` for which `a @ x = b`, with pivoting over all rows.
+
+    Args:
+        a: A square matrix. If it is singular, `LinAlgError` is raised.
+        b: A vector or matrix with as many rows as `a`.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> ooc.linalg.solve([[0.0, 2.0], [1.0, 0.0]], [4.0, 3.0]).tolist()
+        [3.0, 2.0]
+    """
     a, b, shape = system(a, b, "solve")
     runner = runner_for("solve", options)
     return (_solve(runner, a, b) if a.size else b).reshape(shape)
 
 
 def inv(a: Any, /, **options: Any) -> Array:
-    """The inverse. To apply it to something, `solve` is faster and more accurate."""
+    """The inverse. To apply it to something, `solve` is faster and more accurate.
+
+    Args:
+        a: A square matrix. If it is singular, `LinAlgError` is raised.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> ooc.linalg.inv([[4.0]]).tolist()
+        [[0.25]]
+    """
     a, runner = matrix(a, "inv", square=True), runner_for("inv", options)
     return _solve(runner, a, None) if a.size else a
 
@@ -180,7 +199,17 @@ def _determinant(runner: ArrayRunner, a: Array) -> tuple[np.ndarray, np.ndarray]
 
 
 def slogdet(a: Any, /, **options: Any) -> SlogdetResult:
-    """The sign of the determinant and the logarithm of its size: 0 and -inf if a pivot is zero."""
+    """The sign of the determinant and the logarithm of its size: 0 and -inf if a pivot is zero.
+
+    Args:
+        a: A square matrix.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> sign, logarithm = ooc.linalg.slogdet([[0.0, 1.0], [1.0, 0.0]])
+        >>> float(sign), float(logarithm)
+        (-1.0, 0.0)
+    """
     a = matrix(a, "slogdet", square=True)
     sign, logarithm = _determinant(runner_for("slogdet", options), a)
     return SlogdetResult(
@@ -189,7 +218,16 @@ def slogdet(a: Any, /, **options: Any) -> SlogdetResult:
 
 
 def det(a: Any, /, **options: Any) -> Array:
-    """The determinant. That of a large matrix usually overflows or vanishes: see `slogdet`."""
+    """The determinant. That of a large matrix usually overflows or vanishes: see `slogdet`.
+
+    Args:
+        a: A square matrix.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> round(float(ooc.linalg.det([[1.0, 2.0], [3.0, 4.0]])), 6)
+        -2.0
+    """
     a = matrix(a, "det", square=True)
     sign, logarithm = _determinant(runner_for("det", options), a)
     return ooc.asarray(np.asarray(sign * np.exp(logarithm), a.dtype))

@@ -49,12 +49,37 @@ def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: flo
 
 
 def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: Any = "fro", **options: Any) -> Array:
-    """The norm of each matrix in the last two axes. The orders 2, -2 and "nuc" run when called."""
+    """The norm of each matrix in the last two axes. The orders 2, -2 and "nuc" run when called.
+
+    Args:
+        x: A matrix or, for the lazy orders, a stack of them.
+        keepdims: Whether the last two axes stay, with length 1.
+        ord: "fro", "nuc", 1, -1, 2, -2, inf or -inf.
+        **options: `memory`, `scratch` and the other options of `ooc.config`. Only the orders that run use
+            them.
+
+    Example:
+        >>> float(ooc.linalg.matrix_norm([[3.0, 0.0], [0.0, 4.0]], ord="nuc"))
+        7.0
+    """
     return norm(x, ord, (-2, -1), keepdims, **options)
 
 
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, **options: Any) -> Array:
-    """NumPy's `norm`. The matrix orders 2, -2 and "nuc" run when called, with `options`, on one matrix."""
+    """NumPy's `norm`. It is lazy, but the matrix orders 2, -2 and "nuc" run when called, on one matrix.
+
+    Args:
+        x: An array.
+        ord: Any number for vectors; "fro", "nuc", 1, -1, 2, -2, inf or -inf for matrices.
+        axis: One axis for vectors, or two for matrices. By default all of them.
+        keepdims: Whether those axes stay, with length 1.
+        **options: `memory`, `scratch` and the other options of `ooc.config`. Only the orders that run use
+            them.
+
+    Example:
+        >>> float(ooc.linalg.norm([[3.0, 0.0], [0.0, 4.0]], 2))
+        4.0
+    """
     x = ooc.asarray(x)
     resolve(options)
     if axis is None and ord is None:

@@ -22,7 +22,14 @@ from ooc.namespace.loops import settled_bytes
 def cholesky(a: Any, /, *, upper: bool = False, **options: Any) -> Array:
     """The lower triangular `l` with `l @ l.conj().T == a`, from the lower triangle of `a`.
 
-    With `upper`, the conjugate transpose of that, from the upper triangle.
+    Args:
+        a: A symmetric or Hermitian matrix that is positive definite.
+        upper: Whether to give the conjugate transpose of `l`, from the upper triangle of `a`.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> ooc.linalg.cholesky([[4.0, 2.0], [2.0, 10.0]]).tolist()
+        [[2.0, 0.0], [1.0, 3.0]]
     """
     a, runner = matrix(a, "cholesky", square=True), runner_for("cholesky", options)
     if not a.size:

@@ -30,8 +30,17 @@ def svd(
 ) -> Any:
     """`(u, s, vh)` with `(u * s) @ vh == a`, or `s` alone. Pass `full_matrices=False` for a large matrix.
 
-    A few squares of the shorter side must fit in `memory`, or with `full_matrices` one of the longer.
-    With `hermitian`, the lower triangle stands for the whole.
+    Args:
+        a: A matrix. Six squares of its shorter side must fit in `memory`.
+        full_matrices: Whether `u` and `vh` are square, for which a square of the longer side must fit too.
+        compute_uv: False for `s` alone.
+        hermitian: Whether the lower triangle stands for all of `a`.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> u, s, vh = ooc.linalg.svd([[3.0], [4.0]], full_matrices=False)
+        >>> u.shape, s.tolist()
+        ((2, 1), [5.0])
     """
     a, runner = matrix(a, "svd", square=hermitian), runner_for("svd", options)
     if hermitian:
@@ -62,7 +71,16 @@ def factor_svd(runner: ArrayRunner, r: Array) -> SVDResult:
 
 
 def svdvals(x: Any, /, **options: Any) -> Array:
-    """The singular values, largest first."""
+    """The singular values, largest first.
+
+    Args:
+        x: A matrix. Two squares of its shorter side must fit in `memory`.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> ooc.linalg.svdvals([[3.0, 0.0], [0.0, 4.0]]).tolist()
+        [4.0, 3.0]
+    """
     return singular_values(runner_for("svdvals", options), matrix(x, "svdvals"))
 
 

@@ -90,9 +90,20 @@ def solve_triangular(
     check_finite: bool = True,
     **options: Any,
 ) -> Array:
-    """The `x` for which `a @ x = b`, from the upper triangle of `a`, or the lower. The arguments are SciPy's.
+    """The `x` for which `a @ x = b`, for a triangular `a`. The arguments are SciPy's.
 
-    `trans` is 0 or "N" for `a`, 1 or "T" for its transpose, and 2 or "C" for its conjugate transpose.
+    Args:
+        a: A square matrix, of which one triangle is read.
+        b: A vector or matrix with as many rows as `a`.
+        trans: 0 or "N" for `a`, 1 or "T" for its transpose, and 2 or "C" for its conjugate transpose.
+        lower: Whether the triangle is the lower one.
+        unit_diagonal: Whether to take the diagonal for ones.
+        check_finite: Whether NaN or infinity in the solution raises `LinAlgError`.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> ooc.linalg.solve_triangular([[2.0, 0.0], [1.0, 1.0]], [4.0, 3.0], lower=True).tolist()
+        [2.0, 1.0]
     """
     a, b, shape = system(a, b, "solve_triangular")
     runner = runner_for("solve_triangular", options)

@@ -27,8 +27,21 @@ def truncated_eigh(
 ) -> EighResult:
     """The `k` algebraically largest eigenvalues of a symmetric or Hermitian matrix, and their vectors.
 
-    Each iteration is one pass over `a`. It stops when `|a v - w v| <= tol |w|` for every pair, or
-    rounding allows no better, and warns after `maxiter`. `tol` is 1e-5 in float32 and 1e-10 in float64.
+    Each iteration is one pass over `a`. It stops when `|a v - w v| <= tol |w|` for every pair, or rounding
+    allows no better.
+
+    Args:
+        a: A symmetric or Hermitian matrix.
+        k: How many pairs.
+        tol: The relative residual at which to stop: by default 1e-5 in float32 and 1e-10 in float64.
+        maxiter: After this many iterations, the best so far is returned with a warning.
+        seed: Of the random starting block.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> values, vectors = ooc.linalg.truncated_eigh(np.diag([1.0, 5.0, -9.0]), 1)
+        >>> values.compute().round(6), vectors.shape
+        (array([5.]), (3, 1))
     """
     a, runner = matrix(a, "truncated_eigh", square=True), runner_for("truncated_eigh", options)
     return leading_eigenpairs(runner, a, k, tol, maxiter, seed)
@@ -63,9 +76,21 @@ def truncated_svd(
 ) -> SVDResult:
     """The `k` largest singular values and their vectors, as `(u, s, vh)`.
 
-    Each iteration multiplies a block by `a` and by its transpose. It stops when `|a v - s u| <= tol s`
-    for every triplet, or rounding allows no better, and warns after `maxiter`. `tol` is 1e-5 in float32
-    and 1e-10 in float64.
+    Each iteration multiplies a block by `a` and by its transpose. It stops when `|a v - s u| <= tol s` for
+    every triplet, or rounding allows no better.
+
+    Args:
+        a: A matrix.
+        k: How many triplets.
+        tol: The relative residual at which to stop: by default 1e-5 in float32 and 1e-10 in float64.
+        maxiter: After this many iterations, the best so far is returned with a warning.
+        seed: Of the random starting block.
+        **options: `memory`, `scratch` and the other options of `ooc.config`.
+
+    Example:
+        >>> u, s, vh = ooc.linalg.truncated_svd(np.diag([1.0, 5.0, -9.0]), 1)
+        >>> s.compute().round(6), vh.shape
+        (array([9.]), (1, 3))
     """
     a, runner = matrix(a, "truncated_svd"), runner_for("truncated_svd", options)
     return leading_triplets(runner, a, k, tol, maxiter, seed)

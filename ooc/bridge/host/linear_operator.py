@@ -28,7 +28,8 @@ from ooc.scheduler.fusion.pushdown import push_down
 
 # Earlier releases can deadlock when a callback runs compiled code of its own.
 _FIRST_SAFE_JAX = (0, 12, 1)
-_PANEL_BYTES = 2**20
+# A loaded matrix of another type than its operand is cast this much at a time, which stays in the cache.
+_CAST_BYTES = 2**20
 
 
 class _LoadedMatrix:
@@ -39,7 +40,7 @@ class _LoadedMatrix:
     def __init__(self, values: np.ndarray, spare: int) -> None:
         self.shape, self.dtype = values.shape, values.dtype
         self.node = graph.constant(values)
-        self._values, self._panel_bytes = values, min(spare, _PANEL_BYTES)
+        self._values, self._cast_bytes = values, min(spare, _CAST_BYTES)
 
     def times(self, x: np.ndarray, transposed: bool, *, on_host: bool = False) -> np.ndarray:
         dtype = np.dtype(np.float32) if x.dtype in (np.float16, jnp.bfloat16) else x.dtype
@@ -51,7 +52,7 @@ class _LoadedMatrix:
                 )
             # NumPy would cast the whole matrix at once.
             result = np.zeros((self.shape[transposed], x.shape[1]), dtype)
-            step = max(self._panel_bytes // max(self.shape[1] * dtype.itemsize, 1), 1)
+            step = max(self._cast_bytes // max(self.shape[1] * dtype.itemsize, 1), 1)
             for start in range(0, self.shape[0], step):
                 rows = slice(start, start + step)
                 if transposed:
@@ -99,7 +100,13 @@ with suppress(AttributeError):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
 class Operator:
-    """What `ooc.operator` returns. It may be closed over by a jitted function, or passed to one."""
+    """What `ooc.operator` returns. It may be closed over by a jitted function, or passed to one.
+
+    Example:
+        >>> op = ooc.operator(np.ones((2, 3), np.float32))
+        >>> op.T
+        ooc.operator(shape=(3, 2), dtype=float32)
+    """
 
     _matrix: _Matrix
     _transposed: bool = False
@@ -109,14 +116,17 @@ class Operator:
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The numbers of rows and of columns."""
         return self._matrix.shape[::-1] if self._transposed else self._matrix.shape
 
     @property
     def dtype(self) -> np.dtype:
+        """The type of the matrix."""
         return self._matrix.dtype
 
     @property
     def T(self) -> Operator:
+        """The transpose, which shares the matrix."""
         return Operator(self._matrix, not self._transposed)
 
     def __repr__(self) -> str:
@@ -131,7 +141,15 @@ class Operator:
         return self.T._along(operand, operand.ndim - 1, f"x @ {self!r}")
 
     def matvec(self, x: Any) -> np.ndarray:
-        """`w @ x` for SciPy: a NumPy vector or matrix in and out, with NumPy's result type."""
+        """`w @ x` for SciPy: a NumPy vector or matrix in and out, with NumPy's result type.
+
+        Args:
+            x: A vector or matrix with one row for each column of `w`.
+
+        Example:
+            >>> ooc.operator(np.array([[1, 2], [3, 4]])).matvec([1, 0])
+            array([1, 3])
+        """
         x = np.asarray(x)
         if x.ndim not in (1, 2) or len(x) != self.shape[1]:
             raise ValueError(
@@ -142,7 +160,15 @@ class Operator:
         return self._matrix.times(columns, self._transposed).reshape(self.shape[0], *x.shape[1:])
 
     def rmatvec(self, x: Any) -> np.ndarray:
-        """The same with the conjugate transpose of `w`."""
+        """As `matvec`, with the conjugate transpose of `w`.
+
+        Args:
+            x: A vector or matrix with one row for each row of `w`.
+
+        Example:
+            >>> ooc.operator(np.array([[1, 2], [3, 4]])).rmatvec([1, 0])
+            array([1, 2])
+        """
         return self.T.matvec(np.asarray(x).conj()).conj()
 
     matmat = matvec
@@ -176,6 +202,16 @@ def operator(w: Any, **options: Any) -> Operator:
     `op @ x`, `x @ op` and `op.T` take and return JAX arrays, and work under `grad`, `vmap` and `jit`.
     `scipy.sparse.linalg` accepts it too. A matrix that fits `memory` is read once, by this call; a
     larger one is read once for each product, and needs jax 0.12.1 or later inside compiled code.
+
+    Args:
+        w: An ooc array with two axes, or anything that `ooc.asarray` takes. It must not be traced.
+        **options: `memory`, `scratch` and the other options of `ooc.config`. They are fixed now, for all
+            products.
+
+    Example:
+        >>> op = ooc.operator(np.array([[1, 2], [3, 4]], np.float32))
+        >>> jax.grad(lambda x: (op @ x).sum())(jnp.ones(2)).tolist()
+        [4.0, 6.0]
     """
     chosen = resolve(options)
     chosen = dataclasses.replace(chosen, memory=chosen.budget)
