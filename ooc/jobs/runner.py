@@ -81,7 +81,8 @@ class Runner:
                 if error.errno != errno.ENOSPC:
                     raise
                 raise OSError(
-                    errno.ENOSPC, f"{self.caller} has no room for {what}. {error.strerror}"
+                    errno.ENOSPC,
+                    f"{self.caller} has no room for {what}. {error.strerror} That need is a lower bound.",
                 ) from None
 
     def has_disk(self, nbytes: int) -> bool:
