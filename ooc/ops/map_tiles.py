@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import uuid
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -28,6 +29,7 @@ from ooc.work import Work
 # For the trial trace each axis that will be cut gets a length of its own, by which it can be followed.
 _MARKS = (211, 223, 227, 229, 233, 239, 241, 251, 257, 263, 269, 271, 277, 281, 283, 293)
 _ALONG_AXES = ("reduce", "arg", "cum", "sort", "rev", "concatenate", "split")
+_ON_BITS = ("random_bits", "shift_", "bitcast_convert_type", "clz", "population_count", "nextafter")
 _REMEDY = "Add that axis to whole_axes, or use ooc's own functions for this part."
 
 
@@ -35,6 +37,8 @@ class _Function:
     """A function that plain pickle can carry, with the values that it had closed over when it was given."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
+        # Whether it is traced with 64-bit types on, as other kernels are.
+        self.x64 = True
         try:
             self.call = cloudpickle.loads(cloudpickle.dumps(function))
         except Exception:
@@ -42,13 +46,24 @@ class _Function:
             self.call = function
 
     def __getstate__(self) -> bytes:
-        return cloudpickle.dumps(self.call)
+        return cloudpickle.dumps((self.call, self.x64))
 
     def __setstate__(self, state: bytes) -> None:
-        self.call = cloudpickle.loads(state)
+        self.call, self.x64 = cloudpickle.loads(state)
+
+    def results(self, *tiles: jax.Array) -> Any:
+        with jax.enable_x64(self.x64):
+            return jax.tree.map(jax.numpy.asarray, self.call(*tiles))
 
     def leaves(self, *tiles: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(self.call(*tiles))
+        return jax.tree.leaves(self.results(*tiles))
+
+    def traced(self, specs: Sequence[jax.ShapeDtypeStruct]) -> tuple[list[Any], Any]:
+        """Its equations at any depth, and the shapes of its results."""
+        # A new function each time, so that JAX's cache of traces lets go of it.
+        with jax.enable_x64(self.x64):
+            closed, shapes = jax.make_jaxpr(lambda *tiles: self.results(*tiles), return_shape=True)(*specs)
+        return list(_equations(closed.jaxpr)), shapes
 
 
 @dataclass(frozen=True)
@@ -80,7 +95,7 @@ class MapTiles(Map):
 
     def __call__(self, tile: Tile, *operands: jax.Array) -> Any:
         leaves = self.function.leaves(*operands)
-        results = tuple(jax.numpy.asarray(leaves[i]) for i in self.outputs)
+        results = tuple(leaves[i] for i in self.outputs)
         if any(result.shape != tile.shape for result in results):
             raise ValueError(f"map_tiles: f gave shape {results[0].shape} for a tile of shape {tile.shape}.")
         return results if len(results) > 1 else results[0]
@@ -102,7 +117,7 @@ def _shapes(variables: Sequence[Any]) -> list[Shape]:
 def _mixed_lengths(equation: Any, indexes: bool) -> Sequence[int]:
     """The lengths of the axes along which an operation combines values, or depends on their place."""
     name, params = equation.primitive.name, equation.params
-    shape, made = (
+    shape, result = (
         _shapes(variables)[0] if variables else () for variables in (equation.invars, equation.outvars)
     )
     if "window_dimensions" in params:
@@ -117,17 +132,17 @@ def _mixed_lengths(equation: Any, indexes: bool) -> Sequence[int]:
     if name == "fft":
         return shape[len(shape) - len(params["fft_lengths"]) :]
     if name in ("slice", "dynamic_slice", "pad", "top_k"):
-        return [size for size, new in zip(shape, made, strict=True) if size != new]
+        return [size for size, new in zip(shape, result, strict=True) if size != new]
     if name == "gather":
-        return [size for size in shape if size not in made]
+        return [size for size in shape if size not in result]
     if name == "scan":
         # What is carried keeps its shape, while the other results are stacked.
         body = getattr(params["jaxpr"], "jaxpr", params["jaxpr"])
-        return [params["length"]] if _shapes(body.outvars)[:1] == [made] else ()
+        return [params["length"]] if _shapes(body.outvars)[:1] == [result] else ()
     # Gathers and scatters number the rows that they work on, and then the numbers do no harm.
     if name == "iota" and not indexes:
-        return [made[params["dimension"]]]
-    return made if name == "random_bits" else ()
+        return [result[params["dimension"]]]
+    return result if name == "random_bits" else ()
 
 
 def _numbers(equations: Sequence[Any]) -> list[bytes]:
@@ -155,6 +170,50 @@ def _refuse_mixing(equations: Sequence[Any], at_full_size: Sequence[Any], marks:
         )
 
 
+def _bit_widths(equations: Sequence[Any]) -> list[tuple[str, int]]:
+    """The operations that give other values, and not just finer ones, in a wider type; with their widths."""
+    return [
+        (e.primitive.name, e.params.get("bit_width") or 8 * e.invars[0].aval.dtype.itemsize)
+        for e in equations
+        if e.primitive.name.startswith(_ON_BITS)
+    ]
+
+
+def _traced_in_fitting_mode(function: _Function, specs: Sequence[jax.ShapeDtypeStruct]) -> tuple[list, Any]:
+    """`function.traced`, after choosing whether the function gets 64-bit types.
+
+    They are on, so that sums do not wrap and NumPy's constants keep their digits. But JAX then draws other
+    random numbers than the caller sees outside, so a function that draws any keeps the caller's 32 bits.
+    """
+    wide = function.traced(specs)
+    widths = _bit_widths(wide[0])
+    draws = any(equation.primitive.name.startswith("random_") for equation in wide[0])
+    if jax.config.jax_enable_x64 or not (draws or any(bits == 64 for _, bits in widths)):
+        return wide
+    function.x64 = False
+    try:
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            narrow = function.traced(specs)
+    except (TypeError, ValueError, OverflowError):
+        # Under `jax.jit` it has no values at all.
+        function.x64 = True
+        return wide
+    # JAX warns, and speaks of its x64 mode, when it narrows a type that the function names.
+    wants_64_bits = any("x64" in str(warning.message).lower() for warning in caught) or any(
+        jax.dtypes.canonicalize_dtype(spec.dtype) != spec.dtype for spec in specs
+    )
+    if draws and not wants_64_bits:
+        return narrow
+    function.x64 = True
+    if _bit_widths(narrow[0]) != widths and (draws or not wants_64_bits):
+        warnings.warn(
+            "map_tiles: f runs with 64-bit types on, so the numbers that it draws, or the bits that it "
+            "shifts, are not those of jax.jit. Pass a 32-bit dtype= where f makes them, or turn on x64 mode.",
+            stacklevel=4,
+        )
+    return wide
+
+
 def _value_bytes(equations: Sequence[Any], marks: Mapping[int, int]) -> list[int]:
     """For each value that grows with the tile, its bytes for one position along the cut axes."""
     sizes = []
@@ -167,7 +226,8 @@ def _value_bytes(equations: Sequence[Any], marks: Mapping[int, int]) -> list[int
 
 def _fingerprint(function: _Function, trial: Sequence[jax.ShapeDtypeStruct]) -> str | None:
     try:
-        exported = jax.export.export(jax.jit(function.leaves))(*trial)
+        with jax.enable_x64(True):
+            exported = jax.export.export(jax.jit(function.leaves))(*trial)
     except Exception:
         # Host callbacks and many custom calls cannot be exported, each with an error of its own.
         return None
@@ -212,7 +272,20 @@ def map_tiles(f: Callable[..., Any], *arrays: Operand, whole_axes: int | Sequenc
 
     The arrays line up from the right, and broadcast along the other axes. `f` must treat every position
     along those alike and on its own. It may change the length of the whole axes, or drop them, and may
-    return several arrays. It is traced with 64-bit types on.
+    return several arrays.
+
+    It is traced with 64-bit types on, unless it draws random numbers and neither it nor the arrays nor JAX's
+    x64 mode ask for 64 bits. Then its types and its draws are those of `jax.jit`.
+
+    Args:
+        f: A JAX function of one tile of each array.
+        *arrays: Lazy arrays, or anything that `asarray` takes.
+        whole_axes: The axes that are never cut, along which `f` may combine values.
+
+    Example:
+        >>> x = ooc.arange(6).reshape(2, 3)
+        >>> ooc.map_tiles(lambda tile: jnp.cumsum(tile, axis=1), x, whole_axes=1).tolist()
+        [[0, 1, 3], [3, 7, 12]]
     """
     if not callable(f) or not arrays:
         raise TypeError("map_tiles takes a function and then at least one array.")
@@ -224,32 +297,30 @@ def map_tiles(f: Callable[..., Any], *arrays: Operand, whole_axes: int | Sequenc
         *([1 if i in whole else span.get(i, 1) for i in range(ndim)] for span in spans)
     )
     cut = {axis: size for axis, size in enumerate(lengths) if axis not in whole}
-    with jax.enable_x64(True):
-        full, shapes = jax.make_jaxpr(function.call, return_shape=True)(*_specs(operands, ndim, {}))
-        results, structure = jax.tree.flatten(shapes)
-        seen = [v for eq in _equations(full.jaxpr) for v in (*eq.invars, *eq.outvars)]
-        taken = {n for shape in (*_shapes(seen), *(x.shape for x in operands)) for n in shape if n}
-        free = sorted(_MARKS, key=lambda mark: any(n % mark == 0 for n in taken))
-        marks = dict(zip((axis for axis, size in cut.items() if size != 1), free, strict=False))
-        trial = _specs(operands, ndim, marks)
-        try:
-            traced = jax.make_jaxpr(function.leaves)(*trial)
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"map_tiles: f needs the full length of one of the axes {tuple(marks)}. {_REMEDY}"
-            ) from error
-        equations = list(_equations(traced.jaxpr))
-        _refuse_mixing(equations, list(_equations(full.jaxpr)), marks)
-        fingerprint = _fingerprint(function, trial)
+    at_full_size, shapes = _traced_in_fitting_mode(function, _specs(operands, ndim, {}))
+    results, structure = jax.tree.flatten(shapes)
+    seen = [variable for equation in at_full_size for variable in (*equation.invars, *equation.outvars)]
+    taken = {n for shape in (*_shapes(seen), *(x.shape for x in operands)) for n in shape if n}
+    free = sorted(_MARKS, key=lambda mark: any(n % mark == 0 for n in taken))
+    marks = dict(zip((axis for axis, size in cut.items() if size != 1), free, strict=False))
+    trial = _specs(operands, ndim, marks)
+    try:
+        equations, trial_shapes = function.traced(trial)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"map_tiles: f needs the full length of one of the axes {tuple(marks)}. {_REMEDY}"
+        ) from error
+    _refuse_mixing(equations, at_full_size, marks)
+    fingerprint = _fingerprint(function, trial)
 
     identity, values = fingerprint or uuid.uuid4().hex, _value_bytes(equations, marks)
     nodes: dict[int, Node] = {}
     for shape in dict.fromkeys(result.shape for result in results):
         outputs = tuple(i for i, result in enumerate(results) if result.shape == shape)
         for i in outputs:
-            axes = _result_axes(shape, traced.out_avals[i].shape, ndim, cut, marks)
+            axes = _result_axes(shape, jax.tree.leaves(trial_shapes)[i].shape, ndim, cut, marks)
         # With the length in the label, axes that broadcast or change length get labels of their own.
-        made = list(zip(axes, shape, strict=True))
+        labels = list(zip(axes, shape, strict=True))
         places = tuple(axes.index(axis) for axis in cut)
         kernel = MapTiles(
             identity, bool(fingerprint), outputs, places, max(values, default=0), sum(values), function
@@ -258,10 +329,10 @@ def map_tiles(f: Callable[..., Any], *arrays: Operand, whole_axes: int | Sequenc
             kernel,
             operands,
             [span.items() for span in spans],
-            made,
+            labels,
             [checked_dtype(results[i].dtype, "The result of f") for i in outputs],
-            whole=[label for label in made if label[0] in whole],
-            sizes={label: label[1] for label in made},
+            whole=[label for label in labels if label[0] in whole],
+            sizes={label: label[1] for label in labels},
         )
         nodes.update(zip(outputs, parts, strict=True))
     return jax.tree.unflatten(structure, [nodes[i] for i in range(len(results))])

@@ -40,6 +40,48 @@ def test_tiles_give_what_the_whole_would(f, arrays, whole):
     jax.tree.map(lambda x, wanted: assert_close(x.compute(memory=3 * SMALL), wanted), result, expected)
 
 
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda key: jax.random.normal(key, (12, 3)),
+        lambda key: jax.random.randint(key, (12, 3), 0, 9),
+        lambda key: jax.random.bernoulli(key, 0.5, (12, 3)),
+        lambda _: jax.random.uniform(jax.random.PRNGKey(-1), (12, 3), np.float32),
+    ],
+)
+def test_random_numbers_are_those_of_jax(draw):
+    def f(t):
+        return t @ draw(jax.random.key(0))
+
+    result = pickle.loads(pickle.dumps(ooc.map_tiles(f, X, whole_axes=1)))
+    np.testing.assert_allclose(result.compute(), np.asarray(jax.jit(f)(X)), atol=1e-5, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("f", "dtype"),
+    [
+        (lambda t: t + jax.random.normal(jax.random.key(0), (12,)), "f8"),
+        (lambda t: t.astype("f8") + jax.random.normal(jax.random.key(0), (12,)), "f4"),
+        (lambda t: t.astype(int) << 31 >> 31, "f4"),
+    ],
+)
+def test_values_that_64_bits_change_come_with_a_warning(f, dtype):
+    with pytest.warns(UserWarning, match="dtype=") as caught:
+        assert ooc.map_tiles(f, X.astype(dtype), whole_axes=1).dtype.itemsize == 8
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_draw_with_a_type_and_x64_mode_need_no_warning():
+    def f(t, dtype=np.float32):
+        return t + jax.random.normal(jax.random.key(0), (12,), dtype)
+
+    assert_close(ooc.map_tiles(f, X.astype("f8") * 0, whole_axes=1).compute(), np.float64(f(X * 0)))
+    with jax.enable_x64(True):
+        lazy, expected = ooc.map_tiles(lambda t: f(t, float), X, whole_axes=1), f(X, float)
+    assert_close(lazy.compute(), expected)
+
+
 def test_it_fuses_and_can_be_sliced(stored):
     y = ooc.map_tiles(lambda t: jnp.cumsum(t, 1), stored(X, (8, 12)) * 2, whole_axes=1)
     plan = ooc.explain(y.sum(0), memory=SMALL)
