@@ -28,7 +28,8 @@ class Snapshot:
 
     def __init__(self, root: Any) -> None:
         self.has_lazy_arrays = False
-        self._complete = True
+        # False if something was too large to look into, or can change unseen.
+        self.complete = True
         self._facts: list[Any] = []
         # Holding the objects keeps their identities from being reused.
         self._seen: dict[int, tuple[int, Any]] = {}
@@ -47,7 +48,7 @@ class Snapshot:
             self._visit_all([vars(module)[name] for module, name in new])
 
     def matches(self, other: Snapshot | None) -> bool:
-        return other is not None and self._complete and other._complete and self._facts == other._facts
+        return other is not None and self.complete and other.complete and self._facts == other._facts
 
     def _visit_all(self, stack: list[Any]) -> None:
         while stack and len(self._facts) < _MOST_OBJECTS:
@@ -62,13 +63,13 @@ class Snapshot:
                 before = len(stack)
                 stack.extend(parts)
                 self._facts.append((type(value), fact, len(stack) - before))
-        self._complete &= not stack
+        self.complete &= not stack
 
     def _look_into(self, value: Any) -> tuple[Any, Iterable[Any]]:
         """What identifies `value` apart from its parts, and those parts."""
         if isinstance(value, np.ndarray):
             if value.nbytes >= equations.SMALL_BYTES or value.dtype.hasobject:
-                self._complete = False
+                self.complete = False
                 return None, ()
             return (value.shape, value.dtype, hashlib.sha1(value.tobytes()).digest()), ()
         if isinstance(value, jax.Array):
@@ -76,7 +77,7 @@ class Snapshot:
         if isinstance(value, Array) or hasattr(type(value), "__array__"):
             # What lies on disk or in another library can change unseen.
             self.has_lazy_arrays |= isinstance(value, Array)
-            self._complete &= isinstance(value, type)
+            self.complete &= isinstance(value, type)
             return id(value), ()
         if isinstance(value, dict | types.MappingProxyType):
             return None, [*value, *value.values()]
@@ -104,9 +105,9 @@ class Snapshot:
         if hasattr(function, "_ooc_traces"):
             yield function.__wrapped__  # type: ignore[attr-defined]
             return
-        for cell in function.__closure__ or ():
+        for variable in function.__closure__ or ():
             try:
-                yield cell.cell_contents
+                yield variable.cell_contents
             except ValueError:
                 # The variable has not been assigned yet.
                 yield None

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +22,9 @@ from ooc.jobs import compute as jobs
 from ooc.kernel import Map, Results, Tile
 from ooc.options import resolve
 from ooc.work import Work
+
+# Enough for the callbacks of one training step. Each keeps about a megabyte of compiled code.
+_MOST_COMPILED = 16
 
 
 @dataclass(frozen=True)
@@ -112,8 +116,17 @@ def computed(nodes: Sequence[Node]) -> list[np.ndarray]:
     return jobs.compute(nodes, resolve({}))
 
 
+@functools.lru_cache(maxsize=_MOST_COMPILED)
+def _compiled(equation: Equation) -> Callable[..., list[jax.Array]]:
+    """A function of our own, since JAX would keep thousands of the programs that a bare `bind` compiles."""
+    return jax.jit(lambda *arrays: _bind(equation, arrays))
+
+
 def at_once(equation: Equation, operands: Sequence[Node]) -> list[Node]:
     """Compute the operands and run the equation now, so that its effects happen once and in order."""
-    results = _bind(equation, [jnp.asarray(x) for x in computed(operands)])
+    arrays = jax.device_put(computed(operands))
+    # These compile nothing, and a recorder reports a bad entry better outside compiled code.
+    in_python = equation.primitive.name in ("debug_callback", "debug_print", "ooc_record")
+    results = _bind(equation, arrays) if in_python else _compiled(equation)(*arrays)
     jax.effects_barrier()
     return [graph.constant(np.array(x)) for x in results]

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ooc import graph
-from ooc.bridge import equations, fallback
+from ooc.bridge import buffers, equations, fallback, positions
 from ooc.bridge.equations import Equation, Rule, bytes_of, is_key, is_small, node_type, user_line, values_of
 from ooc.bridge.rules import control, folding, lookups, moves, pointwise
 from ooc.graph import Node
@@ -38,14 +38,16 @@ _WAYS_ROUND = {
 }
 
 
-def value_node(value: Any, aval: Any) -> Node:
-    """A node for a value that JAX sees as `aval`. Small NumPy arrays are copied, as the result is lazy."""
+def value_node(value: Any, aval: Any, name: str = "a constant") -> Node:
+    """A node for a value that JAX sees as `aval`, which later writes to the value do not reach."""
     dtype = node_type(aval)[1]
     if is_key(value):
         value = jax.random.key_data(value)
-    if not isinstance(value, Node | jax.Array) and (not aval.shape or bytes_of(aval) < equations.SMALL_BYTES):
+    if isinstance(value, Node | jax.Array):
+        return cast(as_node(value), dtype)
+    if not aval.shape:
         return graph.constant(np.array(value, dtype))
-    return cast(as_node(value), dtype)
+    return cast(buffers.as_of_now(as_node(value), name), dtype)
 
 
 class Lowering:
@@ -77,7 +79,7 @@ class Lowering:
                 return known[atom]
             # By value, since JAX gives one jaxpr different constants in different places.
             if id(value := constants[atom]) not in self._constants:
-                self._constants[id(value)] = value, value_node(value, atom.aval)
+                self._constants[id(value)] = value, value_node(value, atom.aval, "a closed-over array")
             return self._constants[id(value)][1]
 
         for equation in _needed(jaxpr.eqns, outputs):
@@ -95,16 +97,17 @@ class Lowering:
         types = [node_type(variable.aval) for variable in equation.outvars]
         if not equation.effects and all(0 in shape for shape, _ in types):
             return [graph.empty(*each) for each in types]
+        positions.refuse_overflow(operands, callers)
         results: Sequence[Node] | None = None
         if name in control.RULES:
             results = control.RULES[name](
                 functools.partial(self.evaluate, callers=callers), equation, *operands
             )
         elif name in RULES and not any(map(is_key, avals)):
-            made = RULES[name](equation, *operands)
-            results = [made] if isinstance(made, Node) else made
+            tiled = RULES[name](equation, *operands)
+            results = [tiled] if isinstance(tiled, Node) else tiled
         if results is None:
-            results = self._whole(equation, operands, callers)
+            results = self._untiled(equation, operands, callers)
         if (found := [(x.shape, x.dtype) for x in results]) != types:
             raise NotImplementedError(
                 f"ooc.jit does not know this form of {name}, at {user_line(callers)}: JAX expects {types}, "
@@ -112,7 +115,7 @@ class Lowering:
             )
         return list(results)
 
-    def _whole(self, equation: Equation, operands: list[Node], callers: tuple[Equation, ...]) -> list[Node]:
+    def _untiled(self, equation: Equation, operands: list[Node], callers: tuple[Equation, ...]) -> list[Node]:
         if not is_small(equation):
             name, largest = equation.primitive.name, max(values_of(equation), key=bytes_of)
             raise NotImplementedError(

@@ -17,7 +17,7 @@ import numpy as np
 from jax import tree_util
 
 from ooc.array import Array
-from ooc.bridge import fallback
+from ooc.bridge import fallback, positions
 from ooc.bridge.arguments import opaque
 from ooc.bridge.closures import Snapshot
 from ooc.bridge.equations import is_key
@@ -48,8 +48,9 @@ def jit(
 ) -> Callable[..., Any]:
     """An ordinary JAX function, made to take `ooc.Array`s anywhere in its pytree arguments.
 
-    A call reads nothing. It returns the function's pytree with lazy arrays of JAX's types as leaves, to be
+    A call runs no job. It returns the function's pytree with lazy arrays of JAX's types as leaves, to be
     given to `ooc.compute`, `persist` or `save`. Transformations go inside: `ooc.jit(jax.grad(loss))`.
+    NumPy arrays count with the values that they have at the call.
 
     Args:
         fun: The function. Without it, the result is a decorator.
@@ -171,9 +172,20 @@ class _Traces:
                         cause = "The function closes over an ooc.Array, which JAX cannot trace."
                         error.add_note(f"{cause} {_AS_ARGUMENTS}")
                     raise
+                except (OverflowError, ValueError) as error:
+                    # JAX notices some positions that are too large by itself, but does not say what to do.
+                    huge = any(spec.size > np.iinfo(np.int32).max for spec in specs)
+                    if huge and (isinstance(error, OverflowError) or "int32" in str(error)):
+                        kind = OverflowError if isinstance(error, OverflowError) else ValueError
+                        raise kind(
+                            f"{error}\nAn argument has 2**31 elements or more. {positions.REMEDY}"
+                        ) from error
+                    raise
                 # Afterwards, since tracing may itself change things, such as a counter of calls.
                 self._surroundings = Snapshot(self.function)
-            self._traces[key] = trace
+            # Otherwise it can never be used again, and would only keep its copies of closed-over arrays.
+            if surroundings.complete:
+                self._traces[key] = trace
             if len(self._traces) > _MOST_TRACES:
                 self._traces.popitem(last=False)
             return trace
@@ -216,10 +228,10 @@ def _argument(leaf: Any, place: tuple) -> tuple[Node, jax.ShapeDtypeStruct]:
         node = leaf._node if isinstance(leaf, Array) else as_node(leaf)
         weak = isinstance(leaf, Array) and leaf._weak
         spec = jax.ShapeDtypeStruct(node.shape, jax.dtypes.canonicalize_dtype(node.dtype), weak_type=weak)
-        leaf = leaf if type(leaf) is np.ndarray else node
+        leaf = node if isinstance(leaf, Array) else leaf
     else:
         raise TypeError(
             f"The argument {where} is a {type(leaf).__name__}, not an array or a number. "
             "Name it in static_argnums or static_argnames."
         )
-    return opaque(value_node(leaf, spec), where), spec
+    return opaque(value_node(leaf, spec, f"the argument {where}"), where), spec

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import inspect
 import pickle
 
@@ -12,6 +13,7 @@ import pytest
 from jax import lax
 
 import ooc
+from ooc.bridge import fallback, tracing
 
 X = np.arange(12, dtype=np.float32).reshape(3, 4)
 SCALE = 2.0
@@ -239,3 +241,19 @@ def test_bad_arguments_are_named():
         ooc.jit(lambda x: x, static_argnums=1)
     with pytest.raises(TypeError, match="takes a function"):
         ooc.jit(3)
+
+
+def test_calls_of_many_shapes_keep_few_traces_and_programs(monkeypatch):
+    monkeypatch.setattr(tracing, "_MOST_TRACES", 4)
+    f, own = ooc.jit(lambda x: jax.pure_callback(np.negative, x, x)), jax.jit(jnp.sin)
+    own(X)
+
+    def programs_after(lengths):
+        for length in lengths:
+            assert f(np.ones(length, np.float32))[0].compute() == -1
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    full = programs_after(range(1, fallback._MOST_COMPILED + 2))
+    assert programs_after(range(100, 108)) <= full
+    assert len(f._ooc_traces._traces) == 4 and own._cache_size() == 1

@@ -57,12 +57,12 @@ def _scan(evaluate: Evaluate, equation: Equation, *operands: Node) -> list[Node]
     )
     constants, carry = operands[: fixed - carried], list(operands[fixed - carried : fixed])
     sequences = [shapes.unstack(x) for x in operands[fixed:]]
-    direction, made = -1 if equation.params["reverse"] else 1, []
+    direction, emitted = -1 if equation.params["reverse"] else 1, []
     for step in range(length)[::direction]:
         results = evaluate(body, [*constants, *carry, *(sequence[step] for sequence in sequences)])
         carry = results[:carried]
-        made.append(results[carried:])
-    return [*carry, *(stacked(parts, 0) for parts in zip(*made[::direction], strict=True))]
+        emitted.append(results[carried:])
+    return [*carry, *(stacked(parts, 0) for parts in zip(*emitted[::direction], strict=True))]
 
 
 def _same_data(evaluate: Evaluate, equation: Equation, x: Node) -> list[Node]:
