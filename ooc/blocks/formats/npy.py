@@ -17,6 +17,8 @@ from ooc.blocks.io.places import LocalPlace, Place, place_of
 MAGIC = b"\x93NUMPY"
 # NumPy's own limit.
 _MAX_HEADER = 10_000
+# NumPy pads a header to a multiple of 64 bytes, and nearly all come to this.
+_USUAL_HEADER = 128
 
 
 class Header(NamedTuple):
@@ -31,7 +33,11 @@ class Header(NamedTuple):
 def read_header(path: str | os.PathLike[str] | Place) -> Header:
     place = path if isinstance(path, Place) else place_of(path)
     with place.open() as blob:
-        return parse_header(blob.read(0, 12 + _MAX_HEADER), place.name)
+        start = blob.read(0, _USUAL_HEADER)
+        # Values stay unread if they can, as reading all of a zip member raises any damage to them.
+        if start[6:10] != b"\x01\x00" + (_USUAL_HEADER - 10).to_bytes(2, "little"):
+            start = blob.read(0, 12 + _MAX_HEADER)
+        return parse_header(start, place.name)
 
 
 def parse_header(start: bytes, name: str) -> Header:

@@ -1,6 +1,7 @@
 """NumPy's .npz archives, compressed or not."""
 
 import dataclasses
+import math
 import zipfile
 
 from ooc.blocks.formats.collection import Collection, inside, sparse_error
@@ -27,6 +28,10 @@ def npz_collection(root: ZipPlace) -> Collection:
             return None
         place = root.child(f"{key}.npy")
         reader = npy_reader(place)
+        if reader.offset + math.prod(reader.shape) * reader.dtype.itemsize != place.member.size:
+            # No read would reach the member's end, and it may be damage that made the shape too small.
+            with place.open() as blob:
+                blob.verify()
         if place.member.method != zipfile.ZIP_STORED and len(reader.shape) > 1 and all(reader.shape):
             # Reaching part of a row means inflating all of it.
             reader.layout = dataclasses.replace(reader.layout, chunk=(1, *reader.shape[1:]), indivisible=True)

@@ -6,7 +6,7 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ import numpy as np
 
 from ooc.blocks.io.limits import MalformedError
 from ooc.blocks.io.places import Blob, BlobFile, Place, Version, check_unchanged
+from ooc.blocks.io.running_crc import RunningCrc, crc_of
+from ooc.blocks.io.strided import as_bytes
 from ooc.errors import CorruptDataError
 
 MAGIC = (b"PK\x03\x04", b"PK\x05\x06")
@@ -21,6 +23,8 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _PIECE = 2**16
 # A saved inflater takes 40 kB, and a read inflates from the nearest one before it.
 _MARKS, _RECENT, _MIN_SPACING = 128, 8, 2**21
+# The runs of bytes that an archive keeps a CRC for, at 150 bytes each. A tile of columns begins one a row.
+_MOST_RUNS = 2**16
 
 
 class Member(NamedTuple):
@@ -32,9 +36,21 @@ class Member(NamedTuple):
     encrypted: bool
 
 
+class _Crcs:
+    """The CRC-32 of each member that this process has read in full, and of those that it has begun."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, int] = {}
+        self.running: dict[str, RunningCrc] = {}
+        self.run_count, self.lock = 0, threading.Lock()
+
+    def __reduce__(self) -> tuple:
+        return _Crcs, ()
+
+
 class Archive:
     def __init__(self, place: Place) -> None:
-        self.place, self.version = place, place.version()
+        self.place, self.version, self.crcs = place, place.version(), _Crcs()
         try:
             with place.open() as blob, zipfile.ZipFile(BlobFile(blob)) as file:
                 self.members = {
@@ -50,6 +66,9 @@ class Archive:
                     if not i.filename.endswith("/")
                 }
         except (zipfile.BadZipFile, ValueError, NotImplementedError, OverflowError, struct.error) as error:
+            # zipfile calls a file bad if it could not read it, whatever the reason.
+            if isinstance(cause := error.__context__, OSError) and "too short" not in str(cause):
+                raise cause from None
             raise MalformedError(f"{place.name} is a truncated or malformed zip file ({error}).") from None
 
 
@@ -103,6 +122,12 @@ class ZipPlace(Place):
         below = (key[len(prefix) :].partition("/") for key in self.archive.members if key.startswith(prefix))
         return list({folder for folder, slash, _ in below if slash and folder})
 
+    def unchecked(self) -> list["ZipPlace"]:
+        """This member, or those below this folder, whose CRC no read has yet compared."""
+        members, prefix = self.archive.members, f"{self.key}/".lstrip("/")
+        keys = [self.key] if self.key in members else (key for key in members if key.startswith(prefix))
+        return [ZipPlace(self.archive, key) for key in keys if key not in self.archive.crcs.found]
+
     def stamps(self, *, folder: bool) -> Iterator[str] | None:
         stamps = self.archive.place.stamps(folder=False)
         return stamps and (f"{self.key}:{stamp}" for stamp in stamps)
@@ -114,6 +139,7 @@ class ZipPlace(Place):
 class _MemberBlob(Blob):
     def __init__(self, place: ZipPlace, outer: Blob, start: int) -> None:
         self.name, self._member, self._outer, self._start = place.name, place.member, outer, start
+        self._key, self._crcs = place.key, place.archive.crcs
 
     @property
     def size(self) -> int:
@@ -123,32 +149,52 @@ class _MemberBlob(Blob):
         self._outer.close()
 
     def _compare(self, crc: int) -> None:
+        self._crcs.found[self._key] = crc
         if crc != self._member.crc:
             raise CorruptDataError(f"{self.name} is damaged: its zip checksum does not match.")
 
 
 class _StoredBlob(_MemberBlob):
+    """The read that brings in the last of its bytes checks the member's CRC, whichever bytes those are."""
+
     def __init__(self, place: ZipPlace, outer: Blob, start: int) -> None:
         super().__init__(place, outer, start)
         self.max_gap = outer.max_gap
 
     def read_some(self, offset: int, out: np.ndarray) -> int:
         wanted = out.reshape(-1).view(np.uint8)[: max(self.size - offset, 0)]
-        return self._outer.read_some(self._start + offset, wanted)
+        count = self._outer.read_some(self._start + offset, wanted)
+        if count == self.size:
+            self._compare(zlib.crc32(wanted.data))
+        elif count:
+            self._tally([(offset, wanted[:count])])
+        return count
 
     def read_rows(self, offset: int, stride: int, rows: np.ndarray) -> None:
         self._outer.read_rows(self._start + offset, stride, rows)
-
-    def read_all(self, limit: int) -> np.ndarray:
-        data = super().read_all(limit)
-        self._compare(zlib.crc32(data.data))
-        return data
+        self._tally((offset + i * stride, as_bytes(row)) for i, row in enumerate(rows))
 
     def verify(self) -> None:
-        crc = 0
-        for offset in range(0, self.size, 2**22):
-            crc = zlib.crc32(self.read(offset, min(2**22, self.size - offset)), crc)
-        self._compare(crc)
+        self._compare(crc_of(self._read_again, self.size))
+
+    def _read_again(self, offset: int, count: int) -> bytes:
+        return self._outer.read(self._start + offset, count)
+
+    def _tally(self, pieces: Iterable[tuple[int, np.ndarray]]) -> None:
+        crcs, key = self._crcs, self._key
+        with crcs.lock:
+            if key not in crcs.found:
+                running = crcs.running.setdefault(key, RunningCrc(self.size))
+                others, crc = crcs.run_count - running.run_count, None
+                for offset, data in pieces:
+                    if (crc := running.add(offset, data, self._read_again, _MOST_RUNS - others)) is not None:
+                        break
+                if crc is None:
+                    crcs.run_count = others + running.run_count
+                    return
+                crcs.found[key], crcs.run_count = crc, others
+                del crcs.running[key]
+        self._compare(crcs.found[key])
 
 
 @dataclass
