@@ -8,7 +8,7 @@ import inspect
 import numbers
 import operator
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -167,7 +167,15 @@ class Array:
     """A lazy array: a handle on an immutable expression. Get one from `ooc.open` or `ooc.asarray`.
 
     Operators and methods have NumPy's meaning and read nothing. `compute`, `store`, `persist`, `to_jax`
-    and `batches` run the expression. To JAX's tree functions an Array is a leaf.
+    and `batches` run the expression. To JAX's tree functions an Array is a leaf. A pickled Array is for
+    other processes of the same release of ooc, and is no way to store it.
+
+    Example:
+        >>> x = ooc.asarray(np.arange(6).reshape(2, 3))
+        >>> x.T @ x
+        ooc.Array(shape=(3, 3), dtype=int64)
+        >>> x.sum(0).compute()
+        array([3, 5, 7])
     """
 
     # Above those of NumPy's and JAX's arrays, so that their operators give way.
@@ -212,7 +220,12 @@ class Array:
 
     @property
     def chunks(self) -> tuple[int, ...] | None:
-        """The chunk shape of the store, or None if this is an expression or has no chunks."""
+        """The chunk shape of the store, or None if this is an expression or has no chunks.
+
+        Example:
+            >>> ooc.ones((4, 6)).store("x.zarr", chunks=(2, 3)).chunks
+            (2, 3)
+        """
         return display.stored_chunks(self._node)
 
     @property
@@ -237,11 +250,28 @@ class Array:
         return Array(elementwise.imag(self._node))
 
     def compute(self, **options: Any) -> np.ndarray:
-        """The values as a NumPy array, which must fit in `memory`."""
+        """The values as a NumPy array, which must fit in `memory`.
+
+        Args:
+            **options: Any option of `ooc.config`, such as `memory`, for this job alone.
+
+        Example:
+            >>> (ooc.arange(3) * 2).compute(memory="1MB")
+            array([0, 2, 4])
+        """
         return jobs.compute([self._node], resolve(options))[0]
 
     def persist(self, **options: Any) -> Array:
-        """The same values, computed now and kept in memory or in `scratch`."""
+        """The same values, computed now and kept in memory or in `scratch` while they are in use.
+
+        Args:
+            **options: Any option of `ooc.config`, such as `memory`, for this job alone.
+
+        Example:
+            >>> squares = (ooc.arange(4) ** 2).persist()
+            >>> int(squares.sum()), int(squares.max())
+            (14, 9)
+        """
         return Array(jobs.persist([self._node], resolve(options))[0], _weak=self._weak)
 
     def store(
@@ -251,26 +281,78 @@ class Array:
         chunks: Any = None,
         shards: Any = None,
         compressor: Any = None,
+        dimension_names: Sequence[str | None] | None = None,
         overwrite: bool = False,
         **options: Any,
     ) -> Array:
-        """Write a Zarr v3 store, or a `.npy` file by its suffix, all or nothing. Returns it, opened."""
-        layout = {"chunks": chunks, "shards": shards, "compressor": compressor}
+        """Write a Zarr v3 store, or a `.npy` file by its suffix, all or nothing. Returns it, opened.
+
+        An interrupted call resumes when it is made again.
+
+        Args:
+            path: A local path, or an `s3://` or `gs://` URL.
+            chunks: One size for every axis, or one for each; -1 is the whole axis. By default, about 4 MiB.
+            shards: The same, a multiple of `chunks`, to put many chunks in one file.
+            compressor: A name such as "zstd", "blosc" or "gzip", or a codec of zarr or numcodecs.
+            dimension_names: A name or None for each axis, which xarray needs. By default, those of the
+                array that is replaced, if it has as many axes.
+            overwrite: Whether an array at `path` may be replaced. It may be an input of this one.
+            **options: Any option of `ooc.config`, such as `memory`, for this job alone.
+
+        Example:
+            >>> ooc.ones((4, 6)).store("x.zarr", chunks=(2, 3), dimension_names=("time", "site"))
+            ooc.Array(shape=(4, 6), dtype=float64, chunks=(2, 3))
+        """
+        layout = {
+            "chunks": chunks,
+            "shards": shards,
+            "compressor": compressor,
+            "dimension_names": dimension_names,
+        }
         return Array(store_one(self._node, path, overwrite=overwrite, **layout, **options))
 
     def to_jax(self, device: Any = None, **options: Any) -> jax.Array:
-        """The values as a `jax.Array` on `device`, which may be a `Sharding`."""
+        """The values as a `jax.Array` on `device`.
+
+        Args:
+            device: A `jax.Device`, or a `Sharding` over several. By default, JAX's own default.
+            **options: Any option of `ooc.config`, such as `memory`, for this job alone.
+
+        Example:
+            >>> ooc.ones(2, dtype="float32").to_jax()
+            Array([1., 1.], dtype=float32)
+        """
         return to_jax(self._node, device, resolve(options))
 
     def batches(self, size: int, *, axis: int = 0, device: Any = None, **options: Any) -> Iterator[jax.Array]:
-        """Consecutive slices of `size` along `axis` as JAX arrays, read ahead. The last may be shorter."""
+        """Consecutive slices of `size` along `axis` as JAX arrays, read ahead. The last may be shorter.
+
+        Args:
+            size: The length of a batch along `axis`.
+            axis: The axis to cut.
+            device: Where each batch goes, as for `to_jax`.
+            **options: Any option of `ooc.config`, such as `memory`, for this job alone.
+
+        Example:
+            >>> [batch.shape for batch in ooc.ones((5, 3), dtype="float32").batches(2)]
+            [(2, 3), (2, 3), (1, 3)]
+        """
         if operator.index(size) < 1:
             raise ValueError(f"The size of a batch must be at least 1, not {size}.")
         axis = np.lib.array_utils.normalize_axis_index(axis, self.ndim)
         return batches(self._node, operator.index(size), axis, device, resolve(options))
 
     def to_dask(self, *, chunks: Any = "auto", **options: Any) -> Any:
-        """A Dask array, each of whose blocks is computed as one job with these options."""
+        """A Dask array, each of whose blocks is computed as one job.
+
+        Args:
+            chunks: The blocks, in any form that Dask takes.
+            **options: Any option of `ooc.config`, such as `memory`, for the job of each block.
+
+        Example:
+            >>> ooc.ones((4, 6)).to_dask(chunks=(2, 6)).numblocks
+            (2, 1)
+        """
         return to_dask(self._node, chunks, resolve(options))
 
     def astype(
@@ -297,6 +379,7 @@ class Array:
         return Array(self._node)
 
     def fill(self, value: Any) -> None:
+        """Give this handle `value` everywhere. No file changes."""
         self[...] = value
 
     def sort(self, axis: int = -1, **kwargs: Any) -> None:

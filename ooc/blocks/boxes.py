@@ -14,6 +14,14 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def position_in(grid: Sequence[int], index: Sequence[int]) -> int:
+    """How many indices of `grid` come before `index` in C order."""
+    position = 0
+    for count, step in zip(grid, index, strict=True):
+        position = position * count + step
+    return position
+
+
 def whole_box(shape: Sequence[int]) -> Box:
     return tuple(slice(0, size) for size in shape)
 

@@ -59,6 +59,8 @@ class Reader(ABC):
     # turned on the device, which is many times faster than on the host.
     transposed: bool = False
     packing: Packing | None = None
+    # A warning that `ooc.open` logs, where the values may not be what the user takes them for.
+    caveat: str | None = None
 
     @abstractmethod
     def read(self, box: Box, out: np.ndarray) -> None:

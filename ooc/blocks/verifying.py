@@ -13,15 +13,16 @@ from ooc.blocks.boxes import Box, Shape, box_at, box_shape, chunks_in, whole_box
 from ooc.blocks.formats.collection import Collection
 from ooc.blocks.formats.flat import FlatReader
 from ooc.blocks.formats.registry import recognise
-from ooc.blocks.formats.zarr.facts import members_of, saved_tree
-from ooc.blocks.formats.zarr.metadata import find_document
+from ooc.blocks.formats.zarr.facts import check_tree, members_of, saved_tree
 from ooc.blocks.formats.zarr.reader import MISSING_ADVICE, ZarrReader
 from ooc.blocks.io.places import REQUESTS_AT_ONCE, Place
 from ooc.blocks.io.strided import slab_shape
+from ooc.blocks.io.zip import ZipPlace
 from ooc.blocks.opening import locate, select
 from ooc.blocks.reader import Reader
 from ooc.errors import CorruptDataError
 
+# The bytes that one thread reads at a time, and that all of them may hold together.
 _SLAB = 2**23
 _MEMORY = 2**27
 
@@ -31,13 +32,24 @@ def verify(
 ) -> None:
     """Read every chunk at `path`, and raise `CorruptDataError` listing all the bad ones.
 
-    In a group or an archive it reads every numeric array, or just the one that `key` names. Only damage
-    that the format can show is found: a `.npy` file, for one, has a length but no checksum.
+    In a group or an archive it reads every numeric array, with those that HDF5 links to in other files.
+    Only damage that the format can show is found: a `.npy` file, for one, has a length but no checksum.
+
+    Args:
+        path: A file, a Zarr store or a URL.
+        key: One array or subgroup of a group or archive. By default, all.
+        storage_options: Credentials and settings for a URL.
+
+    Example:
+        >>> np.savez("a.npz", x=np.ones(3), y=np.zeros(2))
+        >>> ooc.verify("a.npz")
     """
     place = locate(path, key, storage_options)
     found = recognise(place)
+    # Arrays that may be sound but cannot be read here, as for want of a codec. They must not hide damage.
+    unreadable: list[ValueError] = []
     if isinstance(found, Collection) and not (key and found.member(key)):
-        faults = [*_collection_faults(found, key), *([] if key else _lost_leaves(place, found))]
+        faults = [*_collection_faults(found, key, unreadable), *([] if key else _tree_faults(place, found))]
     else:
         faults = list(_faults(select(found, key)))
     if faults:
@@ -45,10 +57,14 @@ def verify(
         advice = [MISSING_ADVICE] if any(fault.endswith(MISSING_ADVICE) for fault in faults) else []
         heading = f"{place.name} is damaged in {len(lines)} place{'s' * (len(lines) > 1)}:"
         raise CorruptDataError("\n".join([heading, *(f"  {line}" for line in lines), *advice]))
+    if unreadable:
+        raise unreadable[0]
 
 
-def _collection_faults(collection: Collection, group: str | None) -> Iterator[str]:
-    keys = list(collection.keys((group or "").strip("/")))
+def _collection_faults(
+    collection: Collection, group: str | None, unreadable: list[ValueError]
+) -> Iterator[str]:
+    keys = list(collection.all_keys((group or "").strip("/")))
     if group and not keys:
         collection.select(group)
     for key in keys:
@@ -59,27 +75,28 @@ def _collection_faults(collection: Collection, group: str | None) -> Iterator[st
         except TypeError:
             # Text and the like, which no job can read either.
             continue
+        except ValueError as error:
+            unreadable.append(error)
         else:
             yield from _faults(reader)
 
 
-def _lost_leaves(place: Place, collection: Collection) -> Iterator[str]:
-    """The arrays that a tree written by `save` names, and that are gone."""
-    document = find_document(place)
-    if document is not None and (facts := saved_tree(document.fields)):
+def _tree_faults(place: Place, collection: Collection) -> Iterator[str]:
+    """The faults of a tree that `save` wrote: a description that has changed, and arrays that are gone."""
+    if collection.metadata is None:
+        return
+    try:
+        check_tree(collection.metadata, place.name)
+    except CorruptDataError as error:
+        yield str(error)
+        return
+    if facts := saved_tree(collection.metadata):
         for key in sorted(members_of(facts["tree"]).difference(collection.keys(""))):
             yield f"The array {place.child(key).name} is missing."
 
 
 def _faults(reader: Reader) -> Iterator[str]:
     reader.check()
-    if isinstance(reader, FlatReader):
-        try:
-            with reader.place.open() as blob:
-                blob.verify()
-        except CorruptDataError as error:
-            yield str(error)
-            return
     step = reader.chunk or slab_shape(reader.shape, _SLAB // reader.dtype.itemsize)
     if isinstance(reader, ZarrReader) and reader.spec.sharding:
         step = reader.spec.sharding.shape[:: -1 if reader.transposed else 1]
@@ -89,6 +106,14 @@ def _faults(reader: Reader) -> Iterator[str]:
         while batch := list(itertools.islice(boxes, 256)):
             for faults in pool.map(lambda box: _box_faults(reader, box), batch):
                 yield from faults
+    if isinstance(reader, FlatReader | ZarrReader) and isinstance(reader.place, ZipPlace):
+        # Reading the values need not touch every byte of a member, and its CRC covers them all.
+        for member in reader.place.unchecked():
+            try:
+                with member.open() as blob:
+                    blob.verify()
+            except CorruptDataError as error:
+                yield str(error)
     reader.check()
 
 

@@ -2,14 +2,16 @@
 
 import itertools
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ooc.blocks.dtypes import BFLOAT16
 from ooc.blocks.formats.registry import file_suffixes
 from ooc.blocks.formats.zarr.compressors import codec_metadata
 from ooc.blocks.formats.zarr.encoding import checked_grid
+from ooc.blocks.formats.zarr.metadata import find_document, stored_dimension_names
 from ooc.blocks.io import space
+from ooc.blocks.io.places import place_of
 from ooc.blocks.io.remote import is_url
 from ooc.blocks.transactions.bucket_target import BucketTarget
 from ooc.blocks.transactions.overwrite_rules import Kind
@@ -28,13 +30,16 @@ def store_one(
     chunks: Any = None,
     shards: Any = None,
     compressor: Any = None,
+    dimension_names: Any = None,
     overwrite: bool = False,
     **options: Any,
 ) -> Node:
     """Write `node` as Zarr v3, or as `.npy` by suffix, and return it opened."""
     resolved = resolve(options)
     target = open_target(path, overwrite, resolved)
-    return write([target], [_result(node, target, chunks, shards, compressor)], resolved)[0]
+    if dimension_names is None and overwrite:
+        dimension_names = _present_names(target, node.ndim, resolved)
+    return write([target], [_result(node, target, chunks, shards, compressor, dimension_names)], resolved)[0]
 
 
 def store_many(arrays: Mapping[Any, Node], *, overwrite: bool = False, **options: Any) -> dict[Any, Node]:
@@ -47,7 +52,10 @@ def store_many(arrays: Mapping[Any, Node], *, overwrite: bool = False, **options
             raise ValueError(
                 f"The targets {first.name!r} and {second.name!r} overlap. Give each its own path."
             )
-    results = [_result(node, target) for node, target in zip(arrays.values(), targets, strict=True)]
+    results = [
+        _result(node, target, names=_present_names(target, node.ndim, resolved) if overwrite else None)
+        for node, target in zip(arrays.values(), targets, strict=True)
+    ]
     return dict(zip(arrays, write(targets, results, resolved), strict=True)) if arrays else {}
 
 
@@ -83,19 +91,51 @@ def suffix_of(path: Any) -> str:
 
 
 def _result(
-    node: Node, target: Target, chunks: Any = None, shards: Any = None, compressor: Any = None
+    node: Node,
+    target: Target,
+    chunks: Any = None,
+    shards: Any = None,
+    compressor: Any = None,
+    names: Any = None,
 ) -> StoredResult:
     codec = codec_metadata(compressor, node.dtype)
-    if target.kind == "npy" and not (chunks is None and shards is None and codec is None):
-        raise ValueError(
-            f"{target.name!r} is a .npy file, which has no chunks, shards or compressor. "
-            "Leave them out, or store to a .zarr path."
-        )
-    if target.kind == "npy" and node.dtype == BFLOAT16:
-        raise TypeError(
-            f"{target.name!r} is a .npy file, which cannot hold bfloat16. "
-            "Store to a .zarr path, or convert with astype(np.float32)."
-        )
-    return StoredResult(
-        node, target, None, *checked_grid(node.shape, node.dtype, chunks, shards, bool(codec)), codec
-    )
+    if target.kind == "npy":
+        if not (chunks is None and shards is None and codec is None and names is None):
+            raise ValueError(
+                f"{target.name!r} is a .npy file, which has no chunks, shards, compressor or dimension "
+                "names. Leave them out, or store to a .zarr path."
+            )
+        if node.dtype == BFLOAT16:
+            raise TypeError(
+                f"{target.name!r} is a .npy file, which cannot hold bfloat16. "
+                "Store to a .zarr path, or convert with astype(np.float32)."
+            )
+        return StoredResult(node, target)
+    chunks, shards = checked_grid(node.shape, node.dtype, chunks, shards, bool(codec))
+    names = None if names is None else _checked_names(names, node.ndim)
+    return StoredResult(node, target, None, chunks, shards, codec, names)
+
+
+def _checked_names(given: Any, ndim: int) -> tuple[str | None, ...]:
+    advice = f"Pass a name, or None, for each of the array's {ndim} axes, in their order."
+    ordered = isinstance(given, Iterable) and not isinstance(given, set | frozenset)
+    names = (given,) if isinstance(given, str) or not ordered else tuple(given)
+    if not all(isinstance(name, str | None) for name in names):
+        raise TypeError(f"dimension_names={given!r} is not a sequence of names. {advice}")
+    if len(names) != ndim:
+        raise ValueError(f"dimension_names={given!r} does not fit the array. {advice}")
+    return names
+
+
+def _present_names(target: Target, ndim: int, options: Options) -> tuple[str | None, ...] | None:
+    """Those of the array being replaced, if they fit. Without them xarray would not open its dataset."""
+    if target.kind == "npy":
+        return None
+    place = place_of(target.location, options.storage_options)
+    try:
+        document = find_document(place)
+        names = stored_dimension_names(place, document) if document else None
+        return None if names is None else _checked_names(names, ndim)
+    except (TypeError, ValueError, PermissionError):
+        # Another rank, or metadata that is damaged or absent. None of them stands in an overwrite's way.
+        return None

@@ -1,5 +1,6 @@
 """Functions that make arrays: from files, from other libraries' arrays, and from nothing."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -30,18 +31,47 @@ def open(
 ) -> Array:
     """A stored array, to be read in place. Only its header is read now.
 
-    The format is recognised by content. `key` picks one array of a group or archive. `shape`, `dtype`,
-    `order` and `offset` describe a file without a header. `storage_options` go to the store behind a URL.
+    The format is recognised by content: Zarr, .npy, .npz, HDF5, netCDF-4, safetensors or PLINK .bed.
+
+    Args:
+        path: A file, a Zarr store, or an `s3://`, `gs://` or `http(s)://` URL.
+        key: One array of a group or archive, with "/" between levels. Needless if there is only one.
+        shape: For a file without a header. One side may be -1, to be taken from the file's size.
+        dtype: For a file without a header, with its byte order.
+        order: For a file without a header, "C" (the default) or "F".
+        offset: For a file without a header, the bytes before the first value.
+        storage_options: Credentials and settings for a URL.
+
+    Example:
+        >>> np.savez("model.npz", weights=np.ones((4, 3)), bias=np.zeros(3))
+        >>> ooc.open("model.npz", key="weights")
+        ooc.Array(shape=(4, 3), dtype=float64)
     """
     storage_options = resolve({"storage_options": storage_options}).storage_options
     reader = open_reader(
         path, key=key, shape=shape, dtype=dtype, order=order, offset=offset, storage_options=storage_options
     )
+    if reader.caveat:
+        logging.getLogger("ooc").warning("%s", reader.caveat)
     return Array(graph.source(reader))
 
 
 def store(arrays: Mapping[Any, Any], /, *, overwrite: bool = False, **options: Any) -> dict[Any, Array]:
-    """Write `{path: array, ...}` in shared passes. Returns the same keys with the results, opened."""
+    """Write several arrays in shared passes. Returns the same keys with the results, opened.
+
+    Each target is replaced whole, but one after another. `ooc.save` changes several arrays at once.
+
+    Args:
+        arrays: A dict from paths to arrays. Each is written as by `Array.store`, in its default layout.
+        overwrite: Whether arrays at those paths may be replaced.
+        **options: Any option of `ooc.config`, such as `memory`, for this job alone.
+
+    Example:
+        >>> x = ooc.arange(6).reshape(2, 3)
+        >>> stored = ooc.store({"least.zarr": x.min(0), "most.npy": x.max(0)})
+        >>> stored["most.npy"].compute()
+        array([3, 4, 5])
+    """
     if not isinstance(arrays, Mapping):
         raise TypeError("ooc.store takes a dict from paths to arrays. For one array, call x.store(path).")
     nodes = {path: asarray(x)._node for path, x in arrays.items()}
@@ -59,8 +89,18 @@ def asarray(
 ) -> Array:
     """`x` as a lazy array: nested lists, or an array of NumPy, JAX, Zarr, h5py, Dask, xarray or TensorStore.
 
-    Nothing is read from disk. An array in memory is shared, so later changes to it show, unless
-    `copy=True`. `chunks` only sets the result's `chunks`: no job needs it in order to fit or be fast.
+    Nothing is read from disk. An array in memory is shared, so later changes to it show.
+
+    Args:
+        x: The array. ooc reads it a part at a time, when a job runs.
+        dtype: A type to convert to.
+        chunks: Only sets the result's `chunks`: no job needs it in order to fit or be fast.
+        device: Part of the Array API: None or "cpu".
+        copy: True copies a NumPy array now. False raises an error if `x` cannot be shared.
+
+    Example:
+        >>> ooc.asarray([[1, 2], [3, 4]], dtype="float32")
+        ooc.Array(shape=(2, 2), dtype=float32)
     """
     check_device(device)
     dtype = None if dtype is None else checked_dtype(dtype, "The result of asarray")

@@ -13,7 +13,7 @@ from jax import tree_util
 from ooc import graph
 from ooc.array import Array
 from ooc.blocks.boxes import whole_box
-from ooc.blocks.formats.zarr.facts import check_format, saved_tree
+from ooc.blocks.formats.zarr.facts import check_tree, saved_tree
 from ooc.blocks.formats.zarr.metadata import METADATA
 from ooc.blocks.io.remote import Remote, is_url
 from ooc.blocks.opening import open_reader
@@ -39,8 +39,19 @@ _MAPPINGS = {"dict": dict, "ordered": OrderedDict}
 def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False, **options: Any) -> Any:
     """Write a pytree of arrays, scalars and PRNG keys to one Zarr group, all or nothing.
 
-    Lazy leaves share their passes, and may read the version that they replace. One array saved to a
-    `.npy` path gives a plain `.npy`. Returns the tree with the stored arrays as its leaves.
+    Returns the tree with the stored arrays as its leaves.
+
+    Args:
+        path: A local path or a URL. One array saved to a `.npy` path gives a plain `.npy`.
+        tree: Any pytree. Its lazy leaves share their passes, and may read the version that they replace.
+        overwrite: Whether a saved tree or an array at `path` may be replaced.
+        **options: Any option of `ooc.config`, such as `memory`, for this job alone.
+
+    Example:
+        >>> state = ooc.save("state.zarr", {"weights": np.ones(3), "step": 7})
+        >>> state = ooc.save("state.zarr", {**state, "step": state["step"] + 1}, overwrite=True)
+        >>> int(state["step"])
+        8
     """
     resolved = resolve(options)
     leaves, structure = _flatten(tree)
@@ -160,8 +171,16 @@ def _as_key(key: Any) -> Any:
 def load(path: str | os.PathLike[str], *, like: Any = None, storage_options: Any = None) -> Any:
     """The tree that `save` wrote, with lazy arrays as its leaves, and PRNG keys as keys.
 
-    Dicts, lists, tuples and None restore by themselves. For anything else, such as an optax state,
-    `like` is a tree of the same structure, whose leaves are ignored. A single array opens as itself.
+    Args:
+        path: What `save` or a recorder wrote. A single array opens as itself.
+        like: A tree of the same structure, whose leaves are ignored. Dicts, lists, tuples and None
+            restore without it. Anything else, such as an optax state, needs it.
+        storage_options: Credentials and settings for a URL.
+
+    Example:
+        >>> saved = ooc.save("state.zarr", {"weights": [np.ones(3)], "step": 7})
+        >>> ooc.load("state.zarr")["weights"][0].compute()
+        array([1., 1., 1.])
     """
     name = os.fsdecode(path).removeprefix("file://")
     storage_options = resolve({"storage_options": storage_options}).storage_options
@@ -203,12 +222,12 @@ def load(path: str | os.PathLike[str], *, like: Any = None, storage_options: Any
 
 
 def _restored(name: str, root: dict[str, Any], like: Any, open_leaf: Callable[[dict[str, Any]], Any]) -> Any:
+    check_tree(root, repr(name))
     facts = saved_tree(root)
     if facts is None and root.get("node_type") == "group":
         raise ValueError(
             f"{name!r} is a Zarr group that ooc.save did not write. Use ooc.open(path, key=...)."
         )
-    check_format(facts or {}, repr(name))
     entries: list[dict[str, Any]] = []
     customs: list[str] = []
     try:

@@ -1,6 +1,9 @@
 """What earlier releases stored still opens. They wrote these fixtures, so never regenerate one."""
 
+import base64
+import json
 import shutil
+import zlib
 
 import numpy as np
 import pytest
@@ -60,3 +63,22 @@ def test_a_committed_version_1_journal_is_applied(opened, tmp_path):
     for name, before in (("a.npy", old), ("b.npy", -old)):
         np.testing.assert_array_equal(np.asarray(opened(folder / name)[:]), before + added, strict=True)
         np.testing.assert_array_equal(np.load(folder / name), before + added)
+
+
+def test_the_checksums_of_the_metadata_stay_as_they_were_first_stored(tmp_path):
+    """Were one computed otherwise, every store that holds it would be called damaged."""
+
+    def checksum(*values):
+        return f"{zlib.crc32(json.dumps(values, sort_keys=True, separators=(',', ':')).encode()):08x}"
+
+    ooc.asarray(X * (X > 13)).store(tmp_path / "x.zarr", chunks=(2, 7), shards=(4, 7), compressor="zstd")
+    ooc.save(tmp_path / "t.zarr", [1])
+    array, tree = (
+        json.loads((tmp_path / name / "zarr.json").read_text())["attributes"]["ooc"]
+        for name in ("x.zarr", "t.zarr")
+    )
+    assert zlib.decompress(base64.b64decode(array["zero_chunks"])) == b"\x01"
+    assert array["checksum"] == checksum("float32", array["id"], True, [5, 7], array["zero_chunks"])
+    chunk, index = [[0, 1], False, ["crc32c", "zstd"], False], [[0, 1, 2], False, ["crc32c"], False]
+    assert array["layout_checksum"] == checksum([2, 7], [4, 7], ["default", "/"], True, chunk, [False, index])
+    assert tree["checksum"] == checksum(tree["id"], tree["tree"])

@@ -104,6 +104,19 @@ def test_several_targets_can_swap(tmp_path):
         ("x.zarr", {"compressor": "rar"}, ValueError, "'zstd'"),
         ("x.zarr", {"compressor": numcodecs.Pickle()}, ValueError, "compressor"),
         ("x.zarr", {"compressor": numcodecs.GZip(99)}, ValueError, "settings"),
+        ("x.zarr", {"compressor": numcodecs.Zstd(-(10**6))}, ValueError, "level must be from"),
+        ("x.zarr", {"compressor": numcodecs.Zstd(2.5)}, ValueError, "level must be from"),
+        ("x.zarr", {"compressor": numcodecs.Blosc(shuffle=-2)}, ValueError, "shuffle"),
+        ("x.zarr", {"compressor": numcodecs.Blosc(blocksize=-1)}, ValueError, "blocksize"),
+        ("x.zarr", {"compressor": {"name": "gzip", "configuration": {"x": 1}}}, ValueError, "no setting"),
+        ("x.zarr", {"chunks": (10**9, 10**9)}, ValueError, r"^chunks=.* 4EB"),
+        ("x.zarr", {"chunks": 10**30}, ValueError, "^chunks="),
+        ("x.zarr", {"shards": (2**30, 2**30)}, ValueError, "^shards="),
+        ("x.zarr", {"chunks": (10**5, 10**5), "memory": "1GB"}, ooc.MemoryBudgetError, "chunks"),
+        ("x.zarr", {"dimension_names": ["y"]}, ValueError, "dimension_names"),
+        ("x.zarr", {"dimension_names": ["y", 1]}, TypeError, "dimension_names"),
+        ("x.zarr", {"dimension_names": {"y", "x"}}, TypeError, "dimension_names"),
+        ("x.npy", {"dimension_names": ["y", "x"]}, ValueError, "dimension names"),
         ("x.zarr", {"compressor": 5}, TypeError, "compressor"),
         ("x.zarr", {"memory": "lots"}, ValueError, "memory"),
         ("x.zarr", {"memory": 8}, ooc.MemoryBudgetError, "memory"),
@@ -224,3 +237,47 @@ def test_scratch_in_the_target_is_refused_before_any_work(scratch, tmp_path):
     with pytest.raises(ValueError, match="lies in the target"):
         ooc.ones(3).store(tmp_path / "y.zarr", scratch=tmp_path / scratch)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+@pytest.mark.parametrize(
+    "compressor",
+    [
+        *("zstd", "gzip", "blosc", "lz4", "lz4hc", "blosclz", "zlib"),
+        *(numcodecs.GZip(level) for level in (-1, 0, True, np.int64(9))),
+        *(numcodecs.Zstd(level) for level in (-(2**17), 0, np.int8(19))),
+        numcodecs.Zstd(checksum=1),
+        numcodecs.Blosc(clevel=0, shuffle=0, blocksize=256, typesize=3),
+        numcodecs.Blosc(shuffle=np.int64(-1)),
+    ],
+    ids=repr,
+)
+def test_other_libraries_open_what_any_setting_writes(compressor, dtype, tmp_path):
+    tensorstore = pytest.importorskip("tensorstore")
+    ooc.asarray(X.astype(dtype)).store(tmp_path / "x.zarr", compressor=compressor)
+    opened = tensorstore.open({"driver": "zarr3", "kvstore": f"file://{tmp_path}/x.zarr"}).result()
+    for values in (zarr.open_array(tmp_path / "x.zarr")[:], opened.read().result()):
+        np.testing.assert_array_equal(values, X.astype(dtype), strict=True)
+
+
+def test_more_axes_than_any_reader_takes_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="33 axes, and a stored array"):
+        ooc.asarray(np.ones((1,) * 33)).store(tmp_path / "x.zarr")
+    assert os.listdir(tmp_path) == []
+
+
+def test_xarray_opens_named_dimensions_and_an_overwrite_keeps_them(tmp_path):
+    xarray = pytest.importorskip("xarray")
+    path, x = tmp_path / "d.zarr", ooc.asarray(X)
+    xarray.Dataset({"a": (("y", "x"), X)}).to_zarr(path, consolidated=False)
+    (x + 1).store(path / "a", overwrite=True)
+    x.T.store(path / "b", dimension_names=["x", "y"])
+    ooc.store({path / "b": -x.T}, overwrite=True)
+    x[0].store(path / "c", dimension_names="x")
+    expected = xarray.Dataset({"a": (("y", "x"), X + 1), "b": (("x", "y"), -X.T), "c": ("x", X[0])})
+    xarray.testing.assert_equal(xarray.open_zarr(path, consolidated=False, chunks=None), expected)
+
+    x.store(path / "a", overwrite=True, dimension_names=("row", None))
+    x.store(path / "c", overwrite=True)
+    names = [zarr.open_array(path / name).metadata.dimension_names for name in "ac"]
+    assert names == [("row", None), None]

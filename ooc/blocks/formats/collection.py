@@ -1,8 +1,9 @@
 """The arrays that one path holds, and the choice of one by its key."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from ooc.blocks.reader import Reader
 
@@ -27,21 +28,30 @@ class Collection:
     member: Callable[[str], Reader | None]
     # The array that the format's users mean when they name none.
     default: str | None = None
+    # Like `keys`, for arrays that lie in other files. A file's only array opens without a key despite them.
+    linked_keys: Callable[[str], Iterable[str]] = lambda group: ()
+    # The fields of a Zarr group's metadata.
+    metadata: Mapping[str, Any] | None = None
+
+    def all_keys(self, group: str) -> Iterator[str]:
+        yield from self.keys(group)
+        yield from self.linked_keys(group)
 
     def select(self, key: str | None) -> Reader:
         key = key or self.default or ""
         if key and (reader := self.member(key)) is not None:
             return reader
-        found = list(itertools.islice(self.keys(key.strip("/")), _LISTED + 1))
-        if len(found) == 1 and (reader := self.member(found[0])) is not None:
-            return reader
+        for keys in (self.keys, self.all_keys):
+            found = list(itertools.islice(keys(key.strip("/")), _LISTED + 1))
+            if len(found) == 1 and (reader := self.member(found[0])) is not None:
+                return reader
         if found:
             where = f"{key!r} in {self.name} is a group that" if key else self.name
             raise ValueError(f"{where} holds several arrays. Choose one with key=: {_listing(found)}.")
         if not key:
             raise ValueError(f"{self.name} holds no arrays.")
         try:
-            others = _listing(list(itertools.islice(self.keys(""), _LISTED + 1)))
+            others = _listing(list(itertools.islice(self.all_keys(""), _LISTED + 1)))
         except ValueError:
             others = "not known"
         raise UnknownKeyError(f"{self.name} has no array with key={key!r}. Its arrays are: {others}.")

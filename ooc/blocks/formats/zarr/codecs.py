@@ -14,9 +14,15 @@ import numpy as np
 
 from ooc.blocks.boxes import Shape
 from ooc.blocks.dtypes import BFLOAT16
-from ooc.blocks.formats.zarr.compressors import DECOMPRESSORS, byte_vector, compress, numcodec
+from ooc.blocks.formats.zarr.compressors import (
+    DECOMPRESSORS,
+    MissingCodecError,
+    byte_vector,
+    check_in_blosc,
+    compress,
+    numcodec,
+)
 from ooc.blocks.io.checksums import CHECKSUM_BYTES, with_checksum, without_checksum
-from ooc.blocks.io.limits import MalformedError
 from ooc.blocks.io.strided import padded_pieces
 from ooc.errors import CorruptDataError
 
@@ -43,21 +49,17 @@ class Pipeline:
     remainder: str | None = None
 
     @classmethod
-    def from_v2(cls, fields: Mapping[str, Any], chunks: Shape, dtype: np.dtype, name: str) -> "Pipeline":
+    def from_v2(cls, fields: Mapping[str, Any], chunks: Shape, dtype: np.dtype) -> "Pipeline":
         order = tuple(range(len(chunks)))[:: {"C": 1, "F": -1}[fields["order"]]]
         configs = [config for config in (*(fields.get("filters") or ()), fields["compressor"]) if config]
-        _refuse_objects(configs, name)
+        for config in configs:
+            _check_codec(config["id"], config)
         steps = tuple((config["id"], json.dumps(config)) for config in configs[::-1])
-        for kind, config in steps:
-            if kind not in DECOMPRESSORS:
-                numcodec(config)
         return cls(tuple(chunks[axis] for axis in order), order, dtype, steps)
 
     @classmethod
-    def from_v3(
-        cls, codecs: Sequence[Any], chunks: Shape, dtype: np.dtype, fill: Any, name: str
-    ) -> "Pipeline":
-        _refuse_objects(codecs, name)
+    def from_v3(cls, codecs: Sequence[Any], chunks: Shape, dtype: np.dtype, fill: Any) -> "Pipeline":
+        _check_v3_codecs(codecs)
         rest, steps = list(codecs), []
         while rest:
             kind, settings = named(rest[-1])
@@ -85,6 +87,12 @@ class Pipeline:
     @functools.cached_property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def outline(self) -> list[Any]:
+        """The chain as JSON, without the settings of compressors, which decoding does not depend on."""
+        big_endian = self.dtype.str[0] == ">"
+        return [self.order, big_endian, [kind for kind, _ in self.steps], self.remainder is not None]
 
     @functools.cached_property
     def raw(self) -> bool:
@@ -135,7 +143,7 @@ class Pipeline:
                 return np.asarray(_one_chunk_array(self.remainder, data)[...]).view(self.dtype)
             if len(data) != self.nbytes:
                 raise ValueError(f"it holds {len(data)} bytes instead of {self.nbytes}")
-        except (MemoryError, ImportError):
+        except (MemoryError, ImportError, Warning):
             raise
         except Exception as error:
             # Every codec has its own kinds of error.
@@ -143,17 +151,31 @@ class Pipeline:
         return data.view(self.dtype).reshape(self.shape)
 
 
-def _refuse_objects(codecs: Any, name: str) -> None:
-    """These codecs make Python objects, and one of them would run whatever the file says."""
-    pending = [codecs]
-    while pending:
-        item = pending.pop()
-        if isinstance(item, str) and item.lower().removeprefix("numcodecs.").startswith(_OBJECT_CODECS):
-            raise MalformedError(
-                f"{name} uses the codec {item!r}, which is for object data and is never run."
-            )
-        if isinstance(item, dict | list | tuple):
-            pending.extend(item.values() if isinstance(item, dict) else item)
+def _check_codec(kind: str, settings: Mapping[str, Any]) -> None:
+    """Refuse a numcodecs codec that cannot run here now, or its first chunk would be taken for damaged."""
+    if kind.lower().startswith(_OBJECT_CODECS):
+        # These make Python objects, and one of them would run whatever the file says.
+        raise NotImplementedError(f"the codec {kind!r} for object data")
+    if kind == "blosc":
+        check_in_blosc(settings.get("cname", "lz4"))
+    elif kind not in DECOMPRESSORS:
+        numcodec(json.dumps({**settings, "id": kind}))
+
+
+def _check_v3_codecs(codecs: Sequence[Any]) -> None:
+    for kind, settings in map(named, codecs):
+        plain = kind.removeprefix("numcodecs.")
+        if kind == "sharding_indexed":
+            _check_v3_codecs([*settings["codecs"], *settings.get("index_codecs", ())])
+        elif kind != plain or kind in DECOMPRESSORS or kind.lower().startswith(_OBJECT_CODECS):
+            _check_codec(plain, settings)
+        elif kind not in ("bytes", "transpose", "crc32c"):
+            from zarr.registry import get_codec_class
+
+            try:
+                get_codec_class(kind)
+            except (KeyError, ValueError, ImportError):
+                raise MissingCodecError(repr(kind)) from None
 
 
 def _one_chunk_metadata(codecs: list[Any], chunks: Shape, dtype: np.dtype, fill: Any) -> str:

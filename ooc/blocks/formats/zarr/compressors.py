@@ -1,6 +1,7 @@
 """Zarr's compressors: their entry in the metadata, compressing, and decompressing within a limit."""
 
 import bz2
+import enum
 import functools
 import json
 import lzma
@@ -14,15 +15,27 @@ from ooc.blocks.io.strided import as_bytes
 
 _SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _AUTOSHUFFLE = -1
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "zstd": {"level": 3, "checksum": False},
-    "gzip": {"level": 5},
-    "blosc": {"cname": "zstd", "clevel": 5, "shuffle": "shuffle", "blocksize": 0},
-}
 # Zarr v3 has these only inside Blosc.
 _IN_BLOSC = ("lz4", "lz4hc", "blosclz", "zlib")
-# Extensions that zarr-python reads, and TensorStore does not.
+# The compressors in Zarr's specification. Each setting has its default, and the values that the
+# specification allows. numcodecs compresses with others too, but other libraries refuse the metadata.
+_SETTINGS: dict[str, dict[str, tuple[Any, range | tuple]]] = {
+    "zstd": {"level": (3, range(-(2**17), 23)), "checksum": (False, (False, True))},
+    "gzip": {"level": (5, range(10))},
+    "blosc": {
+        "cname": ("zstd", ("zstd", *_IN_BLOSC, "snappy")),
+        "clevel": (5, range(10)),
+        "shuffle": ("shuffle", _SHUFFLES),
+        "blocksize": (0, range(2**29 + 1)),
+        "typesize": (1, range(1, 256)),
+    },
+}
+# Extensions that zarr-python reads, by handing their settings to numcodecs, and TensorStore does not.
 _EXTENSIONS = ("numcodecs.lz4", "numcodecs.zlib", "numcodecs.bz2", "numcodecs.lzma")
+
+
+class MissingCodecError(Exception):
+    """No installed package provides the codec that the message names."""
 
 
 def codec_metadata(compressor: Any, dtype: np.dtype) -> dict[str, Any] | None:
@@ -30,30 +43,58 @@ def codec_metadata(compressor: Any, dtype: np.dtype) -> dict[str, Any] | None:
     if compressor is None or (isinstance(compressor, str) and compressor.lower() == "none"):
         return None
     name, given = _name_and_settings(compressor)
-    if name.removeprefix("numcodecs.") in _DEFAULTS:
+    if name.removeprefix("numcodecs.") in _SETTINGS:
         name = name.removeprefix("numcodecs.")
     elif name not in _EXTENSIONS:
         raise ValueError(
             f"compressor={compressor!r} is not a compressor that ooc writes. Pass one of "
-            f"{', '.join(map(repr, [*_DEFAULTS, *_IN_BLOSC]))}, "
+            f"{', '.join(map(repr, [*_SETTINGS, *_IN_BLOSC]))}, "
             "a compressing codec of zarr or numcodecs, or None."
         )
-    settings = _DEFAULTS.get(name, {}) | {k: v for k, v in given.items() if v is not None and k != "id"}
-    codec = {"name": name, "configuration": settings}
     try:
-        if name == "blosc":
-            # zarr's codec holds a placeholder until it meets an array.
-            settings["typesize"] = dtype.itemsize
-            if settings["shuffle"] == _AUTOSHUFFLE:
-                settings["shuffle"] = "bitshuffle" if dtype.itemsize == 1 else "shuffle"
-            elif isinstance(settings["shuffle"], int):
-                settings["shuffle"] = _SHUFFLES[settings["shuffle"]]
-        if name == "zstd" and settings["level"] > 22:
-            raise ValueError("the highest level is 22")
-        compress(codec, np.zeros(16, np.uint8))
+        # Through JSON, which turns NumPy's scalars and zarr's enumerations into what will be stored.
+        plain = json.loads(json.dumps(dict(given), allow_nan=False, default=_plain))
+        settings = {key: value for key, value in plain.items() if value is not None and key != "id"}
+        codec = {"name": name, "configuration": _specified(name, settings, dtype)}
+        trial = np.arange(64, dtype=np.uint8)
+        decompress = DECOMPRESSORS[name.removeprefix("numcodecs.")]
+        decompress(compress(codec, trial), json.dumps(settings), trial.size, None)
     except Exception as error:
         raise ValueError(f"compressor={compressor!r} has settings that do not work: {error}") from error
     return codec
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic | enum.Enum):
+        return value.item() if isinstance(value, np.generic) else value.value
+    raise TypeError(f"{value!r} cannot be stored as JSON")
+
+
+def _specified(name: str, given: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
+    """The settings as Zarr's specification spells them."""
+    if name not in _SETTINGS:
+        return given
+    if unknown := given.keys() - _SETTINGS[name].keys():
+        raise ValueError(f"{name} has no setting {min(unknown)!r}")
+    settings = {key: default for key, (default, _) in _SETTINGS[name].items()} | given
+    if name == "gzip" and settings["level"] == zlib.Z_DEFAULT_COMPRESSION:
+        settings["level"] = 6
+    if name == "blosc":
+        # zarr's codec holds a placeholder until it meets an array.
+        settings["typesize"] = dtype.itemsize
+        numbered = {_AUTOSHUFFLE: "bitshuffle" if dtype.itemsize == 1 else "shuffle"} | dict(
+            enumerate(_SHUFFLES)
+        )
+        settings["shuffle"] = numbered.get(settings["shuffle"], settings["shuffle"])
+    for key, (_, allowed) in _SETTINGS[name].items():
+        if not isinstance(settings[key], type(allowed[0]) | int) or settings[key] not in allowed:
+            choice = (
+                f"from {allowed[0]} to {allowed[-1]}" if isinstance(allowed, range) else f"one of {allowed}"
+            )
+            raise ValueError(f"{key} must be {choice}, not {settings[key]!r}")
+        # True equals 1, but a reader of JSON tells them apart.
+        settings[key] = allowed[allowed.index(settings[key])]
+    return settings
 
 
 def _name_and_settings(compressor: Any) -> tuple[str, Mapping[str, Any]]:
@@ -80,12 +121,21 @@ def compress(codec: Mapping[str, Any], data: np.ndarray) -> np.ndarray:
 @functools.lru_cache(maxsize=64)
 def numcodec(config: str) -> Any:
     import numcodecs
+    from numcodecs.errors import UnknownCodecError
 
     settings = json.loads(config)
     try:
         return numcodecs.get_codec(settings)
-    except ValueError:
-        raise NotImplementedError(f"the codec {settings['id']!r} (not installed)") from None
+    except (UnknownCodecError, ImportError):
+        raise MissingCodecError(repr(settings["id"])) from None
+
+
+def check_in_blosc(inner: str) -> None:
+    """Blosc is built with a choice of compressors, and numcodecs' build leaves out Snappy."""
+    from numcodecs import blosc
+
+    if inner not in blosc.list_compressors():
+        raise MissingCodecError(f"{inner!r} inside Blosc")
 
 
 def byte_vector(data: Any) -> np.ndarray:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterator
 
+from ooc.blocks.formats import netcdf
 from ooc.blocks.formats.collection import Collection, sparse_error
-from ooc.blocks.formats.zarr.metadata import Document, array_keys, attributes, find_document, parse_spec
+from ooc.blocks.formats.zarr.metadata import Document, array_keys, attributes, find_document
+from ooc.blocks.formats.zarr.provenance import checked_spec
 from ooc.blocks.formats.zarr.reader import ZarrReader
 from ooc.blocks.io.places import Place
 from ooc.blocks.reader import Reader
@@ -18,7 +20,7 @@ def open_folder(place: Place) -> Reader | Collection | None:
 
 def open_store(place: Place, document: Document) -> Reader | Collection:
     if not document.is_group:
-        return ZarrReader(place, parse_spec(document.fields, place.name), document)
+        return _open_array(place, document)
     encoding = attributes(place, document).get("encoding-type")
     if encoding in _SPARSE:
         raise sparse_error(place.name)
@@ -40,4 +42,15 @@ def open_store(place: Place, document: Document) -> Reader | Collection:
         opened = found and open_store(child, found)
         return opened if isinstance(opened, Reader) else None
 
-    return Collection(place.name, keys, member, "X" if encoding == "anndata" else None)
+    return Collection(
+        place.name, keys, member, "X" if encoding == "anndata" else None, metadata=document.fields
+    )
+
+
+def _open_array(place: Place, document: Document) -> ZarrReader:
+    spec = checked_spec(place, document)
+    # xarray and netCDF's own library pack integers in Zarr as they do in netCDF files.
+    found = attributes(place, document) if spec.dtype.kind in "iu" else {}
+    reader = ZarrReader(place, spec, document, netcdf.declared_dtype(spec.dtype, found))
+    reader.caveat = netcdf.scaling_caveat(reader.name, found)
+    return reader

@@ -1,5 +1,6 @@
 """Write a Zarr array into a local folder."""
 
+import itertools
 import os
 import uuid
 from collections.abc import Iterator
@@ -13,16 +14,19 @@ from ooc.blocks.formats.zarr.metadata import METADATA, json_bytes
 from ooc.blocks.formats.zarr.reader import zarr_reader
 from ooc.blocks.io import durable
 from ooc.blocks.io.checksums import CHECKSUM_BYTES, checksum_bytes
-from ooc.blocks.io.ledger import PARTIAL, LocalSink, Record
+from ooc.blocks.io.ledger import PARTIAL, LocalSink, Record, ledger_marks
 from ooc.blocks.reader import Reader
 from ooc.errors import CorruptDataError
+
+# No checksum has this value.
+_NO_ZEROS = 2**32
 
 
 class ZarrSink(LocalSink):
     """The folder has no `zarr.json`, and so does not open, until `finish`."""
 
-    # A file's number, size, last checksum and time of change.
-    record_length = 4
+    # A file's number, size and last checksum, the checksum of a chunk of zeros in it, and its time of change.
+    record_length = 5
 
     def __init__(
         self, path: str, encoding: Encoding, side: str, label: str = "0", lasting: bool = True
@@ -39,10 +43,11 @@ class ZarrSink(LocalSink):
         for index, values in self.encoding.files_in(origin, block):
             # Renaming a private file keeps two runs of one task from mixing their bytes.
             partial = os.path.join(self.side, uuid.uuid4().hex + PARTIAL)
+            zero_checksums: set[bytes] = set()
             try:
                 with durable.opened(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
                     size = 0
-                    for piece in self.encoding.encode(values):
+                    for piece in self.encoding.encode(values, zero_checksums):
                         size = durable.write_at(descriptor, piece, size)
                     if self.lasting:
                         durable.start_writeback(descriptor)
@@ -51,7 +56,8 @@ class ZarrSink(LocalSink):
                 with suppress(OSError):
                     os.unlink(partial)
                 raise
-            self._wrote((self.encoding.number_of(index), size, int.from_bytes(piece, "little")))
+            zeros = int.from_bytes(zero_checksums.pop(), "little") if zero_checksums else _NO_ZEROS
+            self._wrote((self.encoding.number_of(index), size, int.from_bytes(piece, "little"), zeros))
 
     def _place(self, partial: str, key: str) -> None:
         try:
@@ -81,7 +87,7 @@ class ZarrSink(LocalSink):
         return [(*record, os.stat(path).st_ctime_ns) for record, path in zip(records, paths, strict=False)]
 
     def _damage(self, records: Iterator[Record]) -> str | None:
-        for number, size, last_checksum, changed in records:
+        for number, size, last_checksum, _, changed in records:
             key = self._key(number)
             file = os.path.join(self.path, key)
             if not os.path.isfile(file):
@@ -103,8 +109,16 @@ class ZarrSink(LocalSink):
                     f"Chunk {key} of {self.path!r} vanished before the commit. Store again."
                 )
         metadata = os.path.join(self.path, METADATA)
-        durable.write_file(metadata, json_bytes(self.encoding.metadata(self.write_id)))
+        durable.write_file(metadata, json_bytes(self.encoding.metadata(self.write_id, self._zero_chunks())))
         return [metadata, *self._changed_paths(self._unsynced)]
+
+    def _zero_chunks(self) -> Iterator[int]:
+        """The ledgers hold the writes of every process and every run, so only files with zeros are opened."""
+        records = itertools.chain(self._recorded(ledger_marks(self.side)), self._unsynced)
+        for number, _, _, zeros, *_ in records:
+            if zeros != _NO_ZEROS:
+                index = self.encoding.index_of(number)
+                yield from self.encoding.chunks_ending_in(checksum_bytes(zeros), self.path, index)
 
     def reader(self) -> Reader:
         return zarr_reader(self.path, self.encoding.metadata(self.write_id))

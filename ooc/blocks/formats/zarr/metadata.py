@@ -1,17 +1,20 @@
 """The metadata of Zarr: find and parse that of v2 and v3, and write that of v3."""
 
+import functools
 import json
+import operator
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ooc.blocks.boxes import Shape
+from ooc.blocks.boxes import Shape, ceil_div, position_in
 from ooc.blocks.dtypes import BFLOAT16, SUPPORTED, checked_dtype
 from ooc.blocks.formats.zarr import shards
 from ooc.blocks.formats.zarr.codecs import Pipeline, named
-from ooc.blocks.formats.zarr.facts import check_format, own_facts
+from ooc.blocks.formats.zarr.compressors import MissingCodecError
+from ooc.blocks.formats.zarr.facts import check_format, checksum_of, in_chunk_set, own_facts
 from ooc.blocks.formats.zarr.shards import Sharding
 from ooc.blocks.io.limits import MalformedError, checked_shape, read_json
 from ooc.blocks.io.places import Place, Version
@@ -56,11 +59,34 @@ class Spec:
     sharding: Sharding | None
     # The id of the write, if ooc made this store.
     write_id: str | None
-    # Whether every chunk was written, so that an absent one is damage.
-    complete: bool
+    # The shape within which ooc wrote every chunk; None if it did not write the store.
+    written: Shape | None
+    # A bitmap of those chunks, in C order, that held only zeros and that a copy may therefore lack.
+    zero_chunks: bytes = b""
+
+    @property
+    def file_shape(self) -> Shape:
+        return self.sharding.shape if self.sharding else self.chunks
+
+    @functools.cached_property
+    def layout_checksum(self) -> str:
+        """Of where each value lies, however the metadata spells that. Stores hold it, so it never changes."""
+        index = self.sharding and [self.sharding.index_first, self.sharding.index.outline]
+        is_zero_filled = not any(self.fill)
+        return checksum_of(
+            self.chunks, self.file_shape, self.naming, is_zero_filled, self.pipeline.outline, index
+        )
 
     def key(self, index: Shape) -> str:
         return chunk_key(self.naming, index)
+
+    def must_exist(self, index: Shape) -> bool:
+        """Whether the absence of this chunk is damage, rather than a way to store the fill value."""
+        if self.written is None:
+            return False
+        grid = tuple(map(ceil_div, self.written, self.chunks))
+        inside = all(map(operator.lt, index, grid))
+        return inside and not in_chunk_set(self.zero_chunks, position_in(grid, index))
 
 
 def find_document(place: Place) -> Document | None:
@@ -81,6 +107,13 @@ def attributes(place: Place, document: Document) -> Mapping[str, Any]:
         except FileNotFoundError:
             found = None
     return found if isinstance(found, dict) else {}
+
+
+def stored_dimension_names(place: Place, document: Document) -> Any:
+    """As the metadata gives them, or None. Zarr v2 has no such field, and xarray uses an attribute."""
+    if document.filename == METADATA:
+        return document.fields.get("dimension_names")
+    return attributes(place, document).get("_ARRAY_DIMENSIONS")
 
 
 def array_keys(group: Place, document: Document, depth: int = 0) -> Iterator[str]:
@@ -150,12 +183,17 @@ def parse_spec(fields: Mapping[str, Any], name: str) -> Spec:
             return _parse_v3(fields, shape, native, fill, name)
         chunks = _chunk_shape(fields["chunks"], shape, dtype, name)
         separator = _separator(fields.get("dimension_separator") or ".")
-        pipeline = Pipeline.from_v2(fields, chunks, dtype, name)
-        return Spec(shape, native, chunks, fill, ("v2", separator), pipeline, None, None, False)
+        pipeline = Pipeline.from_v2(fields, chunks, dtype)
+        return Spec(shape, native, chunks, fill, ("v2", separator), pipeline, None, None, None)
     except MalformedError:
         raise
     except NotImplementedError as error:
         raise ValueError(f"{name} uses {error}, which ooc does not read. Rewrite it without.") from None
+    except MissingCodecError as error:
+        raise ValueError(
+            f"{name} uses the codec {error}, which is not installed. Install and import the package that "
+            "provides it, or rewrite the array with another codec."
+        ) from None
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise MalformedError(f"{name} has malformed Zarr metadata ({repr(error)[:300]}).") from None
 
@@ -172,17 +210,19 @@ def _parse_v3(fields: Mapping[str, Any], shape: Shape, dtype: np.dtype, fill: by
         raise NotImplementedError(f"a {grid!r} chunk grid")
     chunks = _chunk_shape(settings["chunk_shape"], shape, dtype, name)
     encoding, settings = named(fields["chunk_key_encoding"])
+    if encoding not in _DEFAULT_SEPARATORS:
+        raise NotImplementedError(f"the chunk key encoding {encoding!r}")
     naming = encoding, _separator(settings.get("separator", _DEFAULT_SEPARATORS[encoding]))
     codecs, sharding = fields["codecs"], None
     first, settings = named(codecs[0])
     if first == shards.CODEC and len(codecs) == 1:
         shard, chunks = chunks, _chunk_shape(settings["chunk_shape"], shape, dtype, name)
-        codecs, sharding = settings["codecs"], Sharding.from_settings(shard, chunks, settings, name)
-    pipeline = Pipeline.from_v3(codecs, chunks, dtype, fields.get("fill_value"), name)
+        codecs, sharding = settings["codecs"], Sharding.from_settings(shard, chunks, settings)
+    pipeline = Pipeline.from_v3(codecs, chunks, dtype, fields.get("fill_value"))
     facts = own_facts(fields)
     write_id = str(facts["id"]) if "id" in facts else None
-    complete = bool(facts.get("complete"))
-    return Spec(shape, dtype, chunks, fill, naming, pipeline, sharding, write_id, complete)
+    written = shape if facts.get("complete") else None
+    return Spec(shape, dtype, chunks, fill, naming, pipeline, sharding, write_id, written)
 
 
 def _dtype(given: Any, version: int, name: str) -> np.dtype:

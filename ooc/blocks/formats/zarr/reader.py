@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ooc.blocks.boxes import Box, Shape, ceil_div, chunks_in
-from ooc.blocks.formats.zarr.facts import own_facts
+from ooc.blocks.boxes import Box, Shape, ceil_div, chunks_in, position_in
+from ooc.blocks.formats.zarr.facts import DISOWN, own_facts
 from ooc.blocks.formats.zarr.metadata import Document, Spec, find_document, parse_spec
 from ooc.blocks.formats.zarr.shards import ABSENT
 from ooc.blocks.io.checksums import CHECKSUM_BYTES, checksum_bytes
@@ -27,8 +28,8 @@ _ONE_REQUEST_BYTES = 2**25
 _PAGE_BITS = 4096
 MISSING_ADVICE = (
     "ooc wrote every chunk, so restore what is missing or store the array again. Writing fill values through "
-    'zarr also deletes chunks: to read absent chunks as the fill value, remove the attribute "ooc" from '
-    'zarr.json, as `del zarr.open_array(path).attrs["ooc"]` does.'
+    "zarr also deletes chunks, and copying can leave them out: to read absent chunks as the fill value, "
+    f"{DISOWN}."
 )
 _SAVE_ADVICE = (
     "It belongs to a tree that ooc.save has overwritten. Carry on with the arrays that ooc.save returns: "
@@ -39,10 +40,16 @@ Part = tuple[Shape, Box, Box]
 
 
 class ZarrReader(Reader):
-    """`document` is the metadata as found in the store; None for a store still being written."""
+    """`document` is the metadata as found in the store; None for a store still being written.
 
-    def __init__(self, place: Place, spec: Spec, document: Document | None) -> None:
-        self.place, self.spec, self.name, self.dtype = place, spec, place.name, spec.dtype
+    `dtype`, if given, is another meaning for the same bits.
+    """
+
+    def __init__(
+        self, place: Place, spec: Spec, document: Document | None, dtype: np.dtype | None = None
+    ) -> None:
+        self.place, self.spec, self.name = place, spec, place.name
+        self.dtype = spec.dtype if dtype is None else dtype
         self._version = document and document.version
         pipeline, axes = spec.pipeline, tuple(range(len(spec.shape)))
         self.transposed = len(axes) > 1 and pipeline.order == axes[::-1]
@@ -50,7 +57,7 @@ class ZarrReader(Reader):
         self.shape, self.chunk = spec.shape[::step], spec.chunks[::step]
         self._permuted = pipeline.order != axes
         self._strides = c_strides(pipeline.shape, self.dtype.itemsize)
-        self._grid_strides = c_strides(list(map(ceil_div, spec.shape, spec.chunks)), 1)
+        self._grid = tuple(map(ceil_div, spec.shape, spec.chunks))
         self._local = isinstance(place, LocalPlace)
         self._in_place = pipeline.raw and (self._local or pipeline.nbytes > _ONE_REQUEST_BYTES)
         if not self._in_place:
@@ -63,7 +70,7 @@ class ZarrReader(Reader):
             self._spare = 0
         index = 2 * spec.sharding.index.nbytes if spec.sharding else 0
         self.layout = Layout(self.chunk, not self._in_place, self._spare + index, place.latency)
-        self._meaning = hashlib.sha256(repr(spec).encode()).hexdigest()
+        self._meaning = hashlib.sha256(repr((spec, self.dtype)).encode()).hexdigest()
         self.token = repr((place.address, spec.write_id or self._version, self._meaning))
         # Pages of a bitmap of the chunks whose checksum has passed.
         self._checked: dict[int, bytearray] = {}
@@ -72,6 +79,7 @@ class ZarrReader(Reader):
         return {**self.__dict__, "_checked": {}}
 
     def read(self, box: Box, out: np.ndarray) -> None:
+        out = out.view(self.spec.dtype)
         if self.transposed:
             box, out = box[::-1], out.T
         try:
@@ -88,16 +96,22 @@ class ZarrReader(Reader):
         self._checked = {}
         if self._version is None:
             return
-        document = None
         try:
             document = find_document(self.place)
             if document is None:
                 raise changed_error(self.name, gone=True, advice=self._advice()) from None
-            same = parse_spec(document.fields, self.name) == self.spec
+            same = self._describes_me(document)
         except (ValueError, TypeError):
             same = False
-        if not (document and same and (self.spec.write_id or document.version == self._version)):
+        if not same:
             raise changed_error(self.name, advice=self._advice()) from None
+
+    def _describes_me(self, document: Document) -> bool:
+        now, then = parse_spec(document.fields, self.name), self.spec
+        # The id names a version of ooc's own stores, so that a new attribute does not make them stale.
+        same_version = now.write_id == then.write_id if then.write_id else document.version == self._version
+        identity = operator.attrgetter("shape", "dtype", "layout_checksum")
+        return same_version and identity(now) == identity(then)
 
     def fingerprint(self) -> str | None:
         return self.place.fingerprint(self._meaning, folder=True)
@@ -139,7 +153,7 @@ class ZarrReader(Reader):
                 with file.open() as blob:
                     self._read_stored(blob, None, index, in_chunk, target, f"Chunk {file.name}")
             except FileNotFoundError:
-                self._absent(f"Chunk {file.name}", target)
+                self._absent(f"Chunk {file.name}", [index], target)
             except (IsADirectoryError, NotADirectoryError):
                 raise CorruptDataError(f"Chunk {file.name} is damaged: it is not a file.") from None
 
@@ -148,35 +162,43 @@ class ZarrReader(Reader):
     def _read_shard(self, shard: Shape, box: Box, out: np.ndarray) -> None:
         spec, file = self.spec, self.place.child(self.spec.key(shard))
         assert spec.sharding is not None
+        first = [
+            i * n for i, n in zip(shard, map(operator.floordiv, spec.file_shape, spec.chunks), strict=True)
+        ]
+
+        def in_array(inner: Shape) -> Shape:
+            return tuple(map(operator.add, first, inner))
+
         with contextlib.ExitStack() as stack:
             try:
                 blob = stack.enter_context(file.open())
-                table = spec.sharding.read_index(blob)
+                extents = spec.sharding.read_index(blob)
             except FileNotFoundError:
-                self._absent(f"Shard {file.name}", out)
+                chunks = (in_array(inner) for inner, _, _ in chunks_in(box, spec.chunks))
+                self._absent(f"Shard {file.name}", chunks, out)
                 return
-            size, first = blob.size, [i * n for i, n in zip(shard, table.shape, strict=False)]
+            size = blob.size
 
             def read_chunk(part: Part) -> None:
                 inner, in_chunk, in_box = part
                 name, target = f"Chunk {inner} of shard {file.name}", view_of(out, in_box)
-                offset, length = table[inner].tolist()
+                offset, length = extents[inner].tolist()
                 if offset == length == ABSENT:
-                    self._absent(name, target)
+                    self._absent(name, [in_array(inner)], target)
                 elif offset + length > size or length > spec.pipeline.max_stored:
                     raise CorruptDataError(
                         f"{name} is damaged: the shard is truncated or its index is wrong."
                     )
                 else:
-                    index = tuple(a + b for a, b in zip(first, inner, strict=True))
-                    self._read_stored(blob, (offset, length), index, in_chunk, target, name)
+                    self._read_stored(blob, (offset, length), in_array(inner), in_chunk, target, name)
 
             self._each(read_chunk, chunks_in(box, spec.chunks), out)
 
-    def _absent(self, name: str, out: np.ndarray) -> None:
-        if self.spec.complete:
+    def _absent(self, name: str, chunks: Iterable[Shape], out: np.ndarray) -> None:
+        """Fill `out`, which lies in `chunks`, unless one of those has been lost."""
+        if self.spec.written is not None and any(map(self.spec.must_exist, chunks)):
             raise CorruptDataError(f"{name} is missing. {MISSING_ADVICE}") from None
-        out[...] = np.frombuffer(self.spec.fill, self.dtype).reshape(())
+        out[...] = np.frombuffer(self.spec.fill, self.spec.dtype).reshape(())
 
     def _read_stored(
         self, blob: Blob, extent: tuple[int, int] | None, index: Shape, box: Box, out: np.ndarray, name: str
@@ -203,7 +225,7 @@ class ZarrReader(Reader):
         due = False
         if pipeline.steps:
             checked = self._checked
-            page, bit = divmod(sum(i * n for i, n in zip(index, self._grid_strides, strict=True)), _PAGE_BITS)
+            page, bit = divmod(position_in(self._grid, index), _PAGE_BITS)
             sides = (min(c, n - i * c) for i, c, n in zip(index, spec.chunks, spec.shape, strict=True))
             seen = page in checked and checked[page][bit // 8] >> bit % 8 & 1
             due = not seen or out.size == math.prod(sides)

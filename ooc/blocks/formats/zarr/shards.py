@@ -39,11 +39,11 @@ class Sharding:
     index: Pipeline
 
     @classmethod
-    def from_settings(cls, shape: Shape, chunks: Shape, settings: Mapping[str, Any], name: str) -> "Sharding":
+    def from_settings(cls, shape: Shape, chunks: Shape, settings: Mapping[str, Any]) -> "Sharding":
         counts = tuple(map(operator.floordiv, shape, chunks))
         if any(map(operator.mod, shape, chunks)) or math.prod(counts) > _MAX_CHUNKS:
             raise ValueError(f"shards of {shape} cannot be cut into chunks of {chunks}")
-        index = Pipeline.from_v3(settings["index_codecs"], (*counts, 2), _INDEX_DTYPE, 0, name)
+        index = Pipeline.from_v3(settings["index_codecs"], (*counts, 2), _INDEX_DTYPE, 0)
         if not index.raw:
             raise ValueError("the shard index has no fixed size")
         return cls(shape, chunks, {"start": True, "end": False}[settings.get("index_location", "end")], index)
