@@ -33,7 +33,7 @@ def add_commands(subparsers: Any, output: argparse.ArgumentParser) -> None:
 def _info(args: argparse.Namespace) -> Facts:
     found = recognise(locate(args.path, args.key, None))
     if isinstance(found, Collection) and not (args.key and found.member(args.key)):
-        keys = list(found.keys((args.key or "").strip("/")))
+        keys = list(found.all_keys((args.key or "").strip("/")))
         if keys or not args.key:
             return {"path": args.path, "arrays": [_member(found, key) for key in keys]}
     return {"path": args.path, **({"key": args.key} if args.key else {}), **_facts(select(found, args.key))}

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import zarr
 
+import ooc
 from ooc.blocks.adapters.numpy_memmap import MappedReader
 from ooc.blocks.adapters.wrap import wrap
 from tests.support.reader_checks import assert_reads, read_all, read_box, sample
@@ -137,3 +138,19 @@ assert len(prints) == 1
 """
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "JAX_PLATFORMS": "cpu"}
     subprocess.run([sys.executable, "-c", code], check=True, env=environment)
+
+
+def test_a_persisted_dask_array_is_read_here_and_refused_on_workers():
+    distributed, dask_array = pytest.importorskip("distributed"), pytest.importorskip("dask.array")
+    settings = {"processes": False, "n_workers": 1, "threads_per_worker": 1, "dashboard_address": None}
+    with distributed.Client(host="127.0.0.1", protocol="tcp://", set_as_default=False, **settings) as client:
+        lazy = dask_array.from_array(X, 4) + 1
+        persisted = ooc.asarray(client.persist(lazy))
+        np.testing.assert_array_equal(persisted.compute(), X + 1)
+        with pytest.raises(TypeError, match="persisted on a cluster"):
+            persisted.max(0).compute(executor=client, memory="1MB")
+        with client.as_current():
+            shifted = ooc.asarray(dask_array.from_array(X, -1).map_blocks(np.add, client.scatter(X), meta=X))
+        np.testing.assert_array_equal(shifted.compute(), X + X)
+        result = ooc.asarray(lazy).max(0).compute(executor=client, memory="1MB")
+    np.testing.assert_array_equal(result, (X + 1).max(0))

@@ -296,3 +296,53 @@ def test_the_pickle_codec_is_never_run(tmp_path):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"compressor": {"id": "pickle"}}))
     with pytest.raises(ValueError, match="pickle"):
         open_reader(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("version", "change", "name"),
+    [
+        (3, {"codecs": [{"name": "bytes"}, {"name": "unheard-of"}]}, "unheard-of"),
+        (3, {"codecs": [{"name": "bytes"}, {"name": "numcodecs.pcodec", "configuration": {}}]}, "pcodec"),
+        (
+            3,
+            {"codecs": [{"name": "bytes"}, {"name": "blosc", "configuration": {"cname": "snappy"}}]},
+            "snappy",
+        ),
+        (3, {"chunk_key_encoding": {"name": "fanout"}}, "fanout"),
+        (2, {"compressor": {"id": "imagecodecs_jpegxl"}}, "jpegxl"),
+        (2, {"filters": [{"id": "json2"}]}, "json2"),
+    ],
+)
+def test_what_is_not_installed_is_named_and_not_called_damage(tmp_path, version, change, name):
+    zarr.create_array(tmp_path, data=sample((4,)), zarr_format=version)
+    file = tmp_path / ("zarr.json" if version == 3 else ".zarray")
+    file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    for use in (open_reader, ooc.verify):
+        with pytest.raises(ValueError, match=name) as caught:
+            use(tmp_path)
+        assert not isinstance(caught.value, ooc.CorruptDataError)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_unsigned_as_xarray_stores_it(tmp_path, version):
+    xarray = pytest.importorskip("xarray")
+    x = np.array([1, 200, 250], "u1")
+    extra = {"dimension_names": ["n"]} if version == 3 else {"fill_value": None}
+    attributes = {"_Unsigned": "true", "_ARRAY_DIMENSIONS": ["n"]}
+    group = zarr.open_group(tmp_path, zarr_format=version)
+    array = group.create_array("v", data=x.view("i1"), chunks=(2,), attributes=attributes, **extra)
+    assert_reads(open_reader(tmp_path), xarray.open_zarr(tmp_path, consolidated=False, chunks=None).v.values)
+    assert open_reader(tmp_path).dtype == x.dtype
+    np.testing.assert_array_equal(ooc.asarray(array).compute(), array[:], strict=True)
+
+
+def test_an_unreadable_array_does_not_hide_damage_to_the_next(tmp_path):
+    group = zarr.open_group(tmp_path)
+    group["a"], group["b"] = sample((3,)), sample((4,))
+    file = tmp_path / "a/zarr.json"
+    file.write_text(file.read_text().replace("zstd", "unheard-of"))
+    with pytest.raises(ValueError, match="unheard-of"):
+        ooc.verify(tmp_path)
+    (tmp_path / "b/c/0").write_bytes(b"")
+    with pytest.raises(ooc.CorruptDataError, match="b/c/0"):
+        ooc.verify(tmp_path)

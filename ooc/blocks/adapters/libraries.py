@@ -1,5 +1,7 @@
 """Readers for the arrays of other libraries, which are asked for one box at a time."""
 
+import contextlib
+import dataclasses
 import hashlib
 import math
 import os
@@ -12,13 +14,17 @@ import numpy as np
 
 from ooc.blocks.boxes import Box, Shape, box_shape, chunks_in, whole_box
 from ooc.blocks.dtypes import checked_dtype
-from ooc.blocks.formats.hdf5 import dataset_layout, dataset_reader, read_dataset
+from ooc.blocks.formats.hdf5_files import check_filters, opened
+from ooc.blocks.formats.hdf5_reader import dataset_layout, dataset_reader, read_dataset
+from ooc.blocks.formats.hdf5_references import Dependencies
 from ooc.blocks.io.places import LocalPlace
 from ooc.blocks.io.strided import PIECE, slab_shape
 from ooc.blocks.memory import MemoryReader
 from ooc.blocks.reader import Layout, Reader
 
 _PROCESS = uuid.uuid4().hex
+# Roughly the seconds from a request to Dask's scheduler to the first byte of its result.
+_CLUSTER_LATENCY = 0.03
 
 
 class SlicedReader(Reader):
@@ -77,16 +83,46 @@ class DaskReader(SlicedReader):
                 "The Dask array has chunks of unknown size. Call its compute_chunk_sizes() first."
             )
         super().__init__(array, array.dtype, array.chunksize, "a Dask array")
-        distributed = sys.modules.get("distributed")
-        self._on_cluster = bool(distributed and distributed.futures_of(array))
+        self._client = _client_of(array)
+        if self._client is not None:
+            self.layout = dataclasses.replace(self.layout, latency=_CLUSTER_LATENCY)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._client is None:
+            return super().__getstate__()
+        # To refuse here would bury the reason under Dask's own error, so the copy refuses instead.
+        return {**self.__dict__, "source": cloudpickle.dumps(None), "_client": None}
+
+    def check(self) -> None:
+        if self.source is None:
+            # A worker would wait for tasks that need its own threads, or find no client to ask.
+            raise TypeError(
+                f"The input is {self.name} that is persisted on a cluster, so only the process that wrapped "
+                "it can read it. Leave out executor=, wrap it as it was before persist(), or store it first."
+            )
 
     def read(self, box: Box, out: np.ndarray) -> None:
+        self.check()
         destination = _CheckedBuffer(out, self.name)
-        if self._on_cluster:
-            destination[...] = self.source[box].compute()
+        if self._client is not None:
+            destination[...] = self.source[box].compute(scheduler=self._client)
         else:
             # One chunk at a time, in this thread: Dask's own pool would know nothing of the budget.
             self.source[box].store(destination, lock=False, scheduler="synchronous")
+
+
+def _client_of(array: Any) -> Any:
+    """The Dask client whose cluster holds a part of `array`, or None."""
+    if (distributed := sys.modules.get("distributed")) is None:
+        return None
+    if futures := distributed.futures_of(array):
+        return futures[0].client
+    # A future among the arguments of a task shows only as a dependency on a key outside the graph.
+    graph = dict(array.__dask_graph__())
+    if any(key not in graph for task in graph.values() for key in getattr(task, "dependencies", ())):
+        with contextlib.suppress(ValueError):
+            return distributed.Client.current()
+    return None
 
 
 class TensorStoreReader(SlicedReader):
@@ -104,8 +140,13 @@ class OpenDatasetReader(SlicedReader):
     """An h5py dataset whose file may hold unwritten changes. Once that is closed, it is read by name."""
 
     def __init__(self, dataset: Any, place: LocalPlace | None) -> None:
-        super().__init__(dataset, dataset.dtype, None, f"the HDF5 dataset {dataset.name!r}")
-        self.chunk, self.layout = dataset.chunks, dataset_layout(dataset, self.name)
+        kind = f"the HDF5 dataset {dataset.name!r}"
+        self._sources = _sources_of(dataset, kind)
+        if dataset.shape is None:
+            raise ValueError(f"The HDF5 dataset {dataset.name!r} has a null dataspace: it holds no array.")
+        super().__init__(dataset, dataset.dtype, None, kind)
+        check_filters(dataset, self.name)
+        self.chunk, self.layout = dataset.chunks, dataset_layout(dataset, self._sources, self.name)
         self._place, self._key = place, dataset.name
         self._inode = place and os.stat(place.address).st_ino
         self._closed: Reader | None = None
@@ -124,27 +165,36 @@ class OpenDatasetReader(SlicedReader):
             self._by_name().check()
         elif self.source.shape != self.shape:
             raise ValueError(f"{self.name} was resized after it was wrapped. Wrap it again.")
+        else:
+            # They may be written to, like the dataset itself, but must not be lost.
+            self._sources = _sources_of(self.source, self.name)
 
     def fingerprint(self) -> str | None:
         return self._by_name().fingerprint() if self._place else None
 
     def paths(self) -> tuple[str, ...]:
-        return self._place.paths() if self._place else ()
+        return (*self._place.paths(), *self._sources.paths()) if self._place else ()
 
     def _by_name(self) -> Reader:
         if self._place is None:
             raise ValueError(f"{self.name} has no file on disk, so it can be read only while open, and here.")
         if self.source.id.valid:
-            self.source.file.flush()
             return dataset_reader(self._place, self.source)
         if self._closed is None:
-            with sys.modules["h5py"].File(self._place.address, "r") as file:
+            with opened(self._place) as file:
                 same_file = os.stat(self._place.address).st_ino == self._inode
                 dataset = file.get(self._key)
                 if not same_file or dataset is None or dataset.shape != self.shape:
                     raise OSError(f"{self.name} was replaced or resized after it was wrapped. Wrap it again.")
                 self._closed = dataset_reader(self._place, dataset)
         return self._closed
+
+
+def _sources_of(dataset: Any, name: str) -> Dependencies:
+    sources, file = Dependencies(), dataset.file
+    place = None if file.driver == "fileobj" else LocalPlace(os.path.abspath(file.filename))
+    sources.add_sources(place, dataset, name)
+    return sources
 
 
 class JaxReader(SlicedReader):

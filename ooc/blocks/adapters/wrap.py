@@ -12,7 +12,7 @@ import numpy as np
 from ooc.blocks.adapters import libraries
 from ooc.blocks.adapters.numpy_memmap import mapped_reader
 from ooc.blocks.boxes import Shape
-from ooc.blocks.formats.hdf5 import dataset_reader
+from ooc.blocks.formats.hdf5_reader import dataset_reader
 from ooc.blocks.formats.registry import recognise
 from ooc.blocks.io.places import LocalPlace, place_of
 from ooc.blocks.memory import MemoryReader
@@ -118,7 +118,8 @@ def _zarr(array: Any) -> Reader:
     elif _is(store, "zarr.storage", "ZipStore") and store.read_only and store.path is not None:
         with contextlib.suppress(FileNotFoundError):
             reader = select(recognise(place_of(store.path)), array.path)
-    if not isinstance(reader, Reader):
+    # An attribute can give the reader another type, which zarr knows nothing of.
+    if not isinstance(reader, Reader) or reader.dtype != array.dtype.newbyteorder("="):
         return libraries.SlicedReader(array, array.dtype, chunks, "a Zarr array")
     if reader.shape[:: -1 if reader.transposed else 1] != array.shape:
         raise OSError(f"{reader.name} was replaced or resized after zarr opened it. Open it again.")
@@ -128,15 +129,23 @@ def _zarr(array: Any) -> Reader:
 def _h5py(dataset: Any) -> Reader:
     if not dataset.id.valid:
         raise ValueError("The HDF5 dataset's file is closed. Wrap it while it is open, or use ooc.open.")
-    if dataset.shape is None:
-        raise ValueError(f"The HDF5 dataset {dataset.name!r} has a null dataspace: it holds no array.")
     file, place = dataset.file, None
-    named = file.driver == "sec2" and dataset.name and os.path.exists(file.filename)
-    if named and os.path.samestat(os.stat(file.filename), os.fstat(file.id.get_vfd_handle())):
+    if file.driver == "sec2" and dataset.name and _is_at_its_name(dataset):
         place = LocalPlace(os.path.abspath(file.filename))
         if file.mode == "r" and not file.swmr_mode:
             return dataset_reader(place, dataset)
     return libraries.OpenDatasetReader(dataset, place)
+
+
+def _is_at_its_name(dataset: Any) -> bool:
+    """Whether its name and its file's lead to it. One that was reached through links may have another's."""
+    file, describe = dataset.file, sys.modules["h5py"].h5o.get_info
+    try:
+        own, named = describe(dataset.id), describe(file.id, dataset.name.encode())
+        same_file = os.path.samestat(os.stat(file.filename), os.fstat(file.id.get_vfd_handle()))
+    except (FileNotFoundError, KeyError, RuntimeError):
+        return False
+    return same_file and (own.fileno, own.addr) == (named.fileno, named.addr)
 
 
 def _xarray(variable: Any) -> Reader:

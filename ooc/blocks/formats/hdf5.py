@@ -1,27 +1,24 @@
-"""HDF5 datasets, and the conventions of netCDF-4, AnnData and MATLAB v7.3 on top of them."""
+"""The datasets of an HDF5 file, and the conventions of netCDF-4, AnnData and MATLAB v7.3 on top of them."""
 
 import contextlib
-import math
+import itertools
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from ooc.blocks.boxes import Box, Shape
-from ooc.blocks.dtypes import checked_dtype
-from ooc.blocks.extras import require
+from ooc.blocks.boxes import Shape
+from ooc.blocks.formats import netcdf
 from ooc.blocks.formats.collection import Collection, sparse_error
-from ooc.blocks.formats.flat import FlatReader
+from ooc.blocks.formats.hdf5_files import h5py_for, opened
+from ooc.blocks.formats.hdf5_reader import dataset_name, dataset_reader
+from ooc.blocks.formats.hdf5_references import Dependencies
 from ooc.blocks.io.limits import MalformedError, checked_shape
-from ooc.blocks.io.places import BlobFile, LocalPlace, Place, Version, check_unchanged, place_of
+from ooc.blocks.io.places import Place
 from ooc.blocks.memory import MemoryReader
-from ooc.blocks.reader import Layout, Reader
-from ooc.errors import CorruptDataError
+from ooc.blocks.reader import Reader
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
-# The signature follows a user block of 0, 512, 1024, ... bytes.
-_OFFSETS = (0, *(2**power for power in range(9, 17)))
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 # netCDF puts this before the name of a variable that is named like a dimension, but is not its coordinate.
 _RENAMED = "_nc4_non_coord_"
@@ -29,176 +26,108 @@ _MATLAB_NUMBERS = {"double", "single", "logical", *(f"{u}int{n}" for u in ("", "
 
 
 def is_hdf5(file: Place, start: bytes) -> bool:
-    return any(start.startswith(MAGIC, offset) for offset in _OFFSETS)
-
-
-class Hdf5Reader(Reader):
-    """A dataset that only the HDF5 library can read, such as a chunked one.
-
-    Where `shape` reaches beyond the dataset, it holds the fill value.
-    """
-
-    def __init__(
-        self, place: Place, version: Version, dataset: Any, shape: Shape, dtype: np.dtype, name: str
-    ) -> None:
-        self.place, self.version, self.key, self.name = place, version, dataset.name, name
-        self.dtype = checked_dtype(dtype, name)
-        self.shape, self.chunk = shape, dataset.chunks
-        self.layout = dataset_layout(dataset, name, place.latency)
-        self.token = repr((place.address, version, self.key, shape, str(self.dtype)))
-        # The values of these lie in other files, whose changes cannot be seen from here.
-        self._borrowed = bool(dataset.is_virtual or dataset.external)
-        self._plugins = bool(_missing_filters(dataset))
-        if self._plugins:
-            _load_plugins()
-            if missing := _missing_filters(dataset):
-                raise ValueError(
-                    f"{name} is compressed with the HDF5 filter {missing[0]}, which is not installed. "
-                    "`pip install hdf5plugin` adds the common ones."
-                )
-
-    def read(self, box: Box, out: np.ndarray) -> None:
-        try:
-            with _opened(self.place) as file:
-                if self._plugins:
-                    _load_plugins()
-                dataset = file[self.key]
-                if dataset.shape != self.shape:
-                    out[...] = dataset.fillvalue
-                    box = tuple(
-                        slice(s.start, min(s.stop, n)) for s, n in zip(box, dataset.shape, strict=True)
-                    )
-                    out = out[tuple(slice(max(side.stop - side.start, 0)) for side in box)]
-                if out.size:
-                    read_dataset(dataset, box, out, self.name)
-        except (OSError, KeyError):
-            self.check()
-            raise
-
-    def check(self) -> None:
-        check_unchanged(self.place, self.version)
-
-    def fingerprint(self) -> str | None:
-        return None if self._borrowed else self.place.fingerprint((self.key, str(self.dtype)))
-
-    def paths(self) -> tuple[str, ...]:
-        return self.place.paths()
-
-
-def dataset_layout(dataset: Any, name: str, latency: float = 0.0) -> Layout:
-    if dataset.chunks is None:
-        return Layout(dataset.shape, latency=latency)
-    chunks = checked_shape(dataset.chunks, dataset.dtype.itemsize, name, "chunk shape")
-    filtered = dataset.id.get_create_plist().get_nfilters() > 0
-    size = math.prod(chunks) * dataset.dtype.itemsize
-    return Layout(chunks, filtered, 3 * size if filtered else 0, latency)
-
-
-def read_dataset(dataset: Any, box: Box, out: np.ndarray, name: str) -> None:
-    target = out if out.flags.c_contiguous else np.empty(out.shape, out.dtype)
-    stored = dataset.dtype.newbyteorder("=")
-    try:
-        dataset.read_direct(target.view(stored), box or None)
-    except OSError as error:
-        if _from_elsewhere(error):
-            raise
-        place = ", ".join(f"{side.start}:{side.stop}" for side in box)
-        raise CorruptDataError(f"{name} is damaged within [{place}]: {error}") from None
-    if target is not out:
-        out[...] = target
-
-
-def dataset_reader(place: Place, dataset: Any, *, matlab: bool = False, shape: Shape | None = None) -> Reader:
-    """A reader that outlives the open `dataset`, which was found in the file at `place`."""
-    if isinstance(place, LocalPlace):
-        # An external link leads to another file.
-        place = place if dataset.file.filename == place.address else place_of(dataset.file.filename)
-    name, version = f"{dataset.name.lstrip('/')!r} in {place.name}", place.version()
-    if dataset.shape is None:
-        raise ValueError(f"{name} has a null dataspace: it holds no array.")
-    dtype = dataset.dtype
-    if _h5py(name).check_string_dtype(dtype):
-        raise TypeError(f"{name} holds text data, which ooc does not support.")
-    if matlab:
-        dtype = _matlab_dtype(dataset, name)
-        if dataset.attrs.get("MATLAB_empty"):
-            sides = checked_shape(dataset[:33].ravel().tolist(), dtype.itemsize, name)
-            if 0 not in sides:
-                raise MalformedError(f"{name} is marked as empty, but has the shape {sides}.")
-            return MemoryReader(np.empty(sides, dtype))
-    checked_dtype(dtype, name)
-    shape = checked_shape(shape or dataset.shape, dtype.itemsize, name)
-    reader: Reader
-    offset = dataset.id.get_offset() if dataset.id.get_storage_size() and not dataset.external else None
-    plain = dataset.id.get_type() == _h5py(name).h5t.py_create(dataset.dtype, logical=True)
-    if offset is not None and dataset.chunks is None and plain:
-        reader = FlatReader(place, version, offset, dataset.shape, dtype, name=name)
-    else:
-        reader = Hdf5Reader(place, version, dataset, shape, dtype, name)
-    reader.transposed = matlab and len(reader.shape) > 1
-    return reader
+    """The signature follows a user block of 0, 512, 1024, ... bytes."""
+    offsets = [0, *(2**power for power in range(9, 32))]
+    if any(start.startswith(MAGIC, offset) for offset in offsets):
+        return True
+    with file.open() as blob:
+        later = (offset for offset in offsets if len(start) <= offset < blob.size)
+        return any(blob.read(offset, len(MAGIC)) == MAGIC for offset in later)
 
 
 def hdf5_collection(place: Place) -> Collection:
-    h5py = _h5py(place.name)
+    h5py = h5py_for(place.name)
 
     def keys(group: str) -> list[str]:
-        found = []
+        with _found(place, group) as (_, top, _):
+            return _keys_below(top, group) if isinstance(top, h5py.Group) else []
 
-        def note(key: str, item: Any) -> None:
-            key = f"{group}/{key}".lstrip("/").replace(_RENAMED, "")
-            wanted = isinstance(item, h5py.Dataset) or _is_sparse(item)
-            hidden = key.startswith(("#refs#", "#subsystem#"))
-            if wanted and not hidden and not _text(item, "NAME").startswith(_BARE_DIMENSION):
-                found.append(key)
-
-        with _opened(place) as file:
-            if isinstance(top := file.get(group or "/"), h5py.Group):
-                top.visititems(note)
-        return found
+    def linked_keys(group: str) -> list[str]:
+        with _found(place, group) as (holder, top, _):
+            return list(_linked_keys(holder, top, group, set())) if isinstance(top, h5py.Group) else []
 
     def member(key: str) -> Reader | None:
-        with _opened(place) as file:
-            group, slash, last = key.rpartition("/")
-            item = file.get(renamed if (renamed := f"{group}{slash}{_RENAMED}{last}") in file else key)
-            if item is not None and _is_sparse(item):
-                raise sparse_error(f"{key!r} in {place.name}")
-            if not isinstance(item, h5py.Dataset) or _text(item, "NAME").startswith(_BARE_DIMENSION):
-                return None
-            return dataset_reader(place, item, matlab="MATLAB_class" in item.attrs, shape=_netcdf_shape(item))
+        group, slash, last = key.rpartition("/")
+        for spelling in (f"{group}{slash}{_RENAMED}{last}", key):
+            with _found(place, spelling) as (holder, item, files):
+                if item is None:
+                    continue
+                if _is_sparse(item):
+                    raise sparse_error(f"{key!r} in {place.name}")
+                return _variable_reader(holder, item, files) if _is_array(item) else None
+        return None
 
-    with _opened(place) as file:
+    with opened(place) as file:
         anndata = _text(file, "encoding-type") == "anndata" or all(k in file for k in ("X", "obs", "var"))
-    return Collection(place.name, keys, member, "X" if anndata else None)
-
-
-def _h5py(name: str) -> ModuleType:
-    return require("h5py", "hdf5", f"Reading the HDF5 data {name}")
+    return Collection(place.name, keys, member, "X" if anndata else None, linked_keys)
 
 
 @contextlib.contextmanager
-def _opened(place: Place) -> Iterator[Any]:
-    h5py = _h5py(place.name)
-    with contextlib.ExitStack() as stack:
-        local = isinstance(place, LocalPlace)
-        source = place.address if local else BlobFile(stack.enter_context(place.open()))
-        try:
-            # Each read takes a chunk once, so a chunk cache would only hold memory. Without one,
-            # though, every row of a remote chunk would be a request.
-            file = stack.enter_context(h5py.File(source, "r", rdcc_nbytes=0 if local else None))
-        except OSError as error:
-            if _from_elsewhere(error):
-                raise
-            raise MalformedError(f"{place.name} is a truncated or malformed HDF5 file: {error}") from None
-        try:
-            yield file
-        except RuntimeError as error:
-            raise MalformedError(f"{place.name} is a malformed HDF5 file: {error}") from None
+def _found(place: Place, key: str) -> Iterator[tuple[Place, Any, Dependencies]]:
+    """The file that holds `key`, the open group or dataset or None, and the files on the way to it."""
+    with opened(place) as file, contextlib.ExitStack() as stack:
+        files = Dependencies(place, file)
+        yield *files.follow(place, file, key, stack), files
 
 
-def _from_elsewhere(error: OSError) -> bool:
-    """Whether the system or the network failed, rather than HDF5 finding the content wrong."""
-    return error.errno is not None or type(error) is not OSError or str(error).startswith("Could not")
+def _is_array(item: Any) -> bool:
+    is_dataset = isinstance(item, h5py_for(item.name).Dataset)
+    return (is_dataset or _is_sparse(item)) and not _text(item, "NAME").startswith(_BARE_DIMENSION)
+
+
+def _keys_below(top: Any, group: str) -> list[str]:
+    """Those of the arrays in the same file as `top`, whose own key is `group`."""
+    found = []
+
+    def note(key: str, item: Any) -> None:
+        key = f"{group}/{key}".lstrip("/").replace(_RENAMED, "")
+        if _is_array(item) and not key.startswith(("#refs#", "#subsystem#")):
+            found.append(key)
+
+    top.visititems(note)
+    return found
+
+
+def _linked_keys(place: Place, top: Any, group: str, seen: set[tuple[str, str]]) -> Iterator[str]:
+    """Those of the arrays that links below `top` lead to in other files, and of links that are broken."""
+    h5py, names = h5py_for(place.name), list[str]()
+    seen.add((place.address, top.name))
+    top.id.links.visit(
+        lambda name, link: None if link.type == h5py.h5l.TYPE_HARD else names.append(name.decode()), info=True
+    )
+    for name in names:
+        key = f"{group}/{name}".lstrip("/")
+        with contextlib.ExitStack() as stack:
+            try:
+                holder, item = Dependencies().follow(place, top, name, stack)
+            except (OSError, ValueError):
+                # Whoever opens it gets the error, and the other arrays are still listed.
+                yield key
+                continue
+            if item is None or holder.address == place.address or (holder.address, item.name) in seen:
+                continue
+            if _is_array(item):
+                yield key
+            elif isinstance(item, h5py.Group):
+                yield from itertools.chain(_keys_below(item, key), _linked_keys(holder, item, key, seen))
+
+
+def _variable_reader(place: Place, dataset: Any, files: Dependencies) -> Reader:
+    name = dataset_name(place, dataset)
+    if "MATLAB_class" not in dataset.attrs:
+        dtype = netcdf.declared_dtype(dataset.dtype, dataset.attrs)
+        reader = dataset_reader(place, dataset, files, dtype, _netcdf_shape(dataset))
+        reader.caveat = netcdf.scaling_caveat(name, dataset.attrs)
+        return reader
+    dtype = _matlab_dtype(dataset, name)
+    if dataset.attrs.get("MATLAB_empty"):
+        sides = checked_shape(dataset[:33].ravel().tolist(), dtype.itemsize, name)
+        if 0 not in sides:
+            raise MalformedError(f"{name} is marked as empty, but has the shape {sides}.")
+        return MemoryReader(np.empty(sides, dtype))
+    reader = dataset_reader(place, dataset, files, dtype)
+    reader.transposed = len(reader.shape) > 1
+    return reader
 
 
 def _text(item: Any, attribute: str) -> str:
@@ -211,10 +140,10 @@ def _is_sparse(item: Any) -> bool:
     return marked or _text(item, "encoding-type") in ("csr_matrix", "csc_matrix")
 
 
-def _netcdf_shape(dataset: Any) -> Shape:
+def _netcdf_shape(dataset: Any) -> Shape | None:
     """The shape that netCDF shows: an unlimited dimension is as long as the longest variable along it."""
     if dataset.chunks is None:
-        return dataset.shape
+        return None
     shape = list(dataset.shape)
     for axis, limit in enumerate(dataset.maxshape):
         if limit is not None:
@@ -237,14 +166,3 @@ def _matlab_dtype(dataset: Any, name: str) -> np.dtype:
     if dtype.names == ("real", "imag") and dtype[0].kind == "f" and dtype.itemsize == 2 * dtype[0].itemsize:
         return np.dtype(f"{dtype[0].byteorder}c{dtype.itemsize}")
     return dtype
-
-
-def _missing_filters(dataset: Any) -> list[int]:
-    settings = dataset.id.get_create_plist()
-    used = (settings.get_filter(index)[0] for index in range(settings.get_nfilters()))
-    return [number for number in used if not _h5py(dataset.name).h5z.filter_avail(number)]
-
-
-def _load_plugins() -> None:
-    with contextlib.suppress(ImportError):
-        import hdf5plugin  # noqa: F401
