@@ -56,6 +56,12 @@ def read_some(descriptor: int, out: Any, offset: int) -> int:
         return file.readinto(out) or 0
 
 
+def length(descriptor: int) -> int:
+    """Of a file, or of a block device, for which `fstat` gives 0."""
+    with _seeking:
+        return os.lseek(descriptor, 0, os.SEEK_END)
+
+
 def read_bytes(descriptor: int, count: int, offset: int) -> bytes:
     """A few bytes from `offset`; fewer than `count` if the file ends."""
     out = bytearray(count)

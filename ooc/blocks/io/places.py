@@ -5,7 +5,6 @@ import hashlib
 import io
 import itertools
 import os
-import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from ooc.blocks.io import optional_calls
 from ooc.blocks.io.remote import AccessDeniedError, Entry, Remote, UnsupportedRequestError, is_url
 from ooc.blocks.io.uncached import read_uncached
 from ooc.errors import CorruptDataError
@@ -43,8 +43,8 @@ class Blob(ABC):
     """An open file. Buffers are C-contiguous arrays of any dtype."""
 
     name: str
-    # Two stretches this close are read as one: the system fetches a page of this size in any case.
-    max_gap = 4096
+    # Two stretches less than a page apart are read as one: the system fetches whole pages in any case.
+    max_gap = 4095
 
     @property
     @abstractmethod
@@ -176,19 +176,12 @@ def check_unchanged(place: Place, version: Version) -> None:
 
 
 class LocalBlob(Blob):
-    """Systems and builds of Python differ in the calls that `os` has, so each optional one is looked for."""
-
     def __init__(self, path: str) -> None:
-        self.name = repr(path)
-        # Without O_NONBLOCK, a named pipe in a store would hang the job. Files ignore the flag.
-        # Without O_BINARY, Windows would translate the bytes of line endings.
-        self.fd = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
-        self._seeking = threading.Lock()
+        self.name, self.fd = repr(path), os.open(path, optional_calls.READ_FLAGS)
 
     @property
     def size(self) -> int:
-        with self._seeking:
-            return os.lseek(self.fd, 0, os.SEEK_END)
+        return optional_calls.length(self.fd)
 
     def read_some(self, offset: int, out: np.ndarray) -> int:
         view = _bytes_of(out)
@@ -199,23 +192,23 @@ class LocalBlob(Blob):
 
     def _read_through_cache(self, offset: int, view: np.ndarray) -> int:
         done = 0
-        while done < len(view) and (count := self._read_at(offset + done, view[done : done + _LONGEST_READ])):
+        while done < len(view) and (
+            count := optional_calls.read_some(self.fd, view[done : done + _LONGEST_READ], offset + done)
+        ):
             done += count
         return done
 
-    def _read_at(self, offset: int, view: np.ndarray) -> int:
-        if hasattr(os, "preadv"):
-            return os.preadv(self.fd, [view], offset)
-        with self._seeking, io.FileIO(self.fd, closefd=False) as file:
-            file.seek(offset)
-            return file.readinto(view.data) or 0
-
     def read_rows(self, offset: int, stride: int, rows: np.ndarray) -> None:
-        length, fd = rows.nbytes // len(rows), self.fd
-        if not hasattr(os, "preadv") or length > _LONGEST_READ:
-            super().read_rows(offset, stride, rows)
-            return
-        row_bytes = rows.reshape(len(rows), -1).view(np.uint8)
+        if hasattr(os, "preadv") and rows.nbytes // len(rows) <= _LONGEST_READ:
+            try:
+                return self._read_rows_in_place(offset, stride, rows.reshape(len(rows), -1).view(np.uint8))
+            except OSError as error:
+                if error.errno not in optional_calls.REFUSED:
+                    raise
+        super().read_rows(offset, stride, rows)
+
+    def _read_rows_in_place(self, offset: int, stride: int, row_bytes: np.ndarray) -> None:
+        length, fd = row_bytes.shape[1], self.fd
         if stride == length:
             count = min(_IOV_MAX, _LONGEST_READ // max(length, 1))
             for first in range(0, len(row_bytes), count):
@@ -226,18 +219,12 @@ class LocalBlob(Blob):
         starts = range(offset, offset + len(row_bytes) * stride, stride)
         cached = self._read_cached(starts, row_bytes)
         starts, row_bytes = starts[cached:], row_bytes[cached:]
-        if len(starts) > 1:
-            # From a cold cache, each row would otherwise wait for the disk in turn.
-            self.announce(starts, length)
+        # From a cold cache, each row would otherwise wait for the disk in turn.
+        for start in starts if len(starts) > 1 else ():
+            optional_calls.announce(fd, start, length)
         for start, row in zip(starts, row_bytes, strict=True):
             if os.preadv(fd, [row], start) < length:
                 self.read_into(start, row)
-
-    def announce(self, starts: Iterable[int], length: int) -> None:
-        """Have the system begin to read these stretches, if it can. A length of 0 means up to the end."""
-        with contextlib.suppress(AttributeError, OSError):
-            for start in starts:
-                os.posix_fadvise(self.fd, start, length, os.POSIX_FADV_WILLNEED)
 
     def _read_cached(self, starts: range, row_bytes: np.ndarray) -> int:
         """Read rows up to the first that is not in the page cache; returns how many."""
@@ -294,7 +281,7 @@ class LocalPlace(Place):
         if hasattr(os, "posix_fadvise"):
             for key in keys:
                 with contextlib.suppress(OSError), LocalBlob(f"{self.address}/{key}") as blob:
-                    blob.announce([0], 0)
+                    optional_calls.announce(blob.fd, 0, 0)
 
     def paths(self) -> tuple[str, ...]:
         return (self.address,)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ooc import graph
 from ooc.blocks.boxes import Shape, ceil_div
+from ooc.blocks.io.places import Blob, RemoteBlob
 from ooc.blocks.memory import MemoryReader
 from ooc.blocks.reader import Layout
 from ooc.graph import Concat, Gather, Node, Reshape, Slice, Source, View
@@ -20,6 +21,10 @@ from ooc.work import Work
 
 # Positions are int64, and sorting and splitting them takes several copies.
 _BYTES_PER_POSITION = 56
+# Gaps count only in chunks of this size or more. Reading a smaller one is all overhead, whatever its bytes.
+_CHUNK_WITH_GAPS = 2**16
+# The pattern in which tiles cut chunks is worked out for this many of either, which stand for the rest.
+_MOST_PIECES = 1024
 
 
 @dataclass(frozen=True)
@@ -238,6 +243,27 @@ def _source_cost(rates: Rates, layout: Layout, shape: Shape, itemsize: int, span
         seconds += min(
             by_runs + pieces * runs * layout.latency, rates.seconds(Work(read_bytes=1.1 * chunk_bytes))
         )
+        covered *= _with_gaps(layout, itemsize, spans)
     # Readers may stage a strided piece in a buffer of the tile's size.
     staged = 0 if runs <= 1 and pieces == math.prod(ceil_div(s.total, s.tile) for s in spans) else tile_bytes
     return Cost(seconds + picking, covered if layout.stored else 0, workspace + layout.workspace + staged)
+
+
+def _with_gaps(layout: Layout, itemsize: int, spans: list[_Span]) -> float:
+    """Bytes read for each byte wanted, where a reader takes the short gaps between a tile's rows too.
+
+    The first 1100 columns of a file with 2048 float32 to a row leave gaps of 3792 bytes, so all is read.
+    """
+    if math.prod(layout.chunk) * itemsize < _CHUNK_WITH_GAPS:
+        return 1
+    stride, max_gap = itemsize, (RemoteBlob if layout.latency else Blob).max_gap
+    for axis in range(len(spans) - 1, 0, -1):
+        span, outer, chunk = spans[axis], spans[axis - 1], layout.chunk[axis]
+        if span.step != 1 or outer.step != 1 or (rows := min(outer.tile, layout.chunk[axis - 1])) == 1:
+            return 1
+        start, total = span.start or 0, min(span.total, _MOST_PIECES * min(span.tile, chunk))
+        edges = np.union1d([*range(0, total, span.tile), total], range(-start % chunk or chunk, total, chunk))
+        if (gaps := chunk - np.diff(edges)).any():
+            return 1 + float(gaps[gaps * stride <= max_gap].sum()) / total * (rows - 1) / rows
+        stride *= chunk
+    return 1
