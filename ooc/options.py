@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from types import MappingProxyType
 from typing import Any
 
-from ooc.memory_limits import _cgroup_headroom, available_memory  # noqa: F401
+from ooc.memory_limits import available_memory
 from ooc.units import parse_bytes
 
 _configured: ContextVar[Mapping[str, Any]] = ContextVar("ooc_config", default=MappingProxyType({}))

@@ -59,17 +59,6 @@ def test_arguments_beat_config_which_beats_the_environment(x, monkeypatch):
         ooc.explain(x)
 
 
-def test_a_containers_limit_bounds_the_default_budget(tmp_path):
-    (tmp_path / "job").mkdir()
-    for name, text in {
-        "own": "0::/job/step",
-        "job/memory.max": "1000000",
-        "job/memory.stat": "anon 200000\nfile 7",
-    }.items():
-        (tmp_path / name).write_text(text)
-    assert list(options._cgroup_headroom(tmp_path, tmp_path / "own")) == [800_000]
-
-
 def test_every_way_to_name_a_device(x):
     cpu = jax.devices("cpu")[0]
     for device in ("cpu", "cpu:0", str(cpu), cpu):

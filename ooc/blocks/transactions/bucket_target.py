@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from ooc.blocks.formats.zarr.bucket_sink import BucketSink
 from ooc.blocks.formats.zarr.encoding import METADATA, Encoding, group_metadata, json_bytes
-from ooc.blocks.io import durable
+from ooc.blocks.io import durable, optional_calls
 from ooc.blocks.io.remote import Entry, Remote
 from ooc.blocks.transactions import commit, overwrite_rules
 from ooc.blocks.transactions.bucket_lease import LEASE_KEY, Lease
@@ -72,6 +72,7 @@ class BucketTarget(Target):
         # Whether a request to write zarr.json was sent, and is not known to have succeeded.
         self._in_doubt = False
         self._listing = ""
+        optional_calls.require_posix(self.name)
         if scratch is not None:
             place = uuid.uuid5(uuid.NAMESPACE_URL, f"{os.getuid()} {self._remote.endpoint} {self.location}")
             work = commit.work_folder(os.path.join(scratch, place.hex))
