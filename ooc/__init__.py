@@ -6,4 +6,7 @@ answer without importing JAX.
 
 import lazy_loader
 
+from ooc import forks as _forks
+
+_forks.watch()
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -21,6 +21,7 @@ EXTRAS = SETTINGS["project"]["optional-dependencies"]
 LAYERS = {
     "ooc": [
         "errors units work",
+        "forks",
         "blocks options",
         "kernel",
         "graph",

@@ -216,5 +216,7 @@ class Dealer:
                     phase = self._stage.program.phases[key[0]]
                     layout = jax.tree.structure(compiler.compiled_init(phase, variant).out_info)
                     states = (jax.tree.unflatten(layout, x) for x in (partial[key], leaves))
-                    leaves = [np.asarray(x) for x in jax.tree.leaves(compiler.combined(phase, *states))]
+                    leaves = [
+                        np.asarray(x) for x in jax.tree.leaves(compiler.combined(phase, variant, *states))
+                    ]
                 partial[key] = leaves

@@ -20,7 +20,7 @@ from ooc.blocks.formats.zarr.bucket_sink import BucketSink
 from ooc.blocks.io.remote import Remote
 from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
-from ooc.options import available_memory
+from ooc.memory_limits import available_memory
 from ooc.scheduler.executors.dispatch import Batch, Outcome, run_batch
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.runtime import platforms

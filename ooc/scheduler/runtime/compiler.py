@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ooc import jax_state
 from ooc.blocks.boxes import Shape
 from ooc.kernel import Elementwise, Fold, Map, Scan, State, Tile, numpy_semantics
 from ooc.scheduler.program import Binding, Call, Load, Phase, Program, extents
@@ -28,6 +30,7 @@ class KernelCache:
         self._kernels: collections.OrderedDict[Any, Any] = collections.OrderedDict()
         self._used: collections.deque[set] = collections.deque([set()], _RECENT_JOBS)
         self._lock = threading.Lock()
+        self._compilations = itertools.count(1)
 
     def start_job(self) -> None:
         with self._lock:
@@ -36,7 +39,10 @@ class KernelCache:
     def get(self, key: Any, compile_kernel: Callable[[], Any]) -> Any:
         with self._lock:
             kernel = self._kernels.get(key)
-        kernel = kernel or compile_kernel()
+        if kernel is None:
+            kernel = compile_kernel()
+            if next(self._compilations) % _USUAL_KERNELS == 0:
+                jax_state.forget_library_traces()
         with self._lock:
             self._kernels[key] = kernel
             self._kernels.move_to_end(key)
@@ -52,7 +58,7 @@ KERNELS = KernelCache()
 
 
 class Variant(NamedTuple):
-    """Everything besides the structure that decides a phase's compiled code."""
+    """Everything besides the program that decides a phase's compiled code."""
 
     tile: Shape
     device: Any
@@ -65,6 +71,13 @@ class Variant(NamedTuple):
 class _Traced(NamedTuple):
     results: tuple[jax.Array, ...]
     labels: tuple[int, ...]
+
+
+@numpy_semantics()
+def _compiled(function: Callable[..., Any], arguments: Sequence[Any], platform: str, **settings: Any) -> Any:
+    compiled = jax.jit(function, **settings).lower(*arguments).compile(platforms.compiler_options(platform))
+    jax_state.forget_lowerings()
+    return compiled
 
 
 def compiled_phase(program: Program, number: int, variant: Variant, arguments: Sequence[Any]) -> Any:
@@ -87,8 +100,9 @@ def compiled_phase(program: Program, number: int, variant: Variant, arguments: S
         donated = (0, 1, 2) if gives_up_state(phase, variant, own) else (1, 2)
         # For the products in users' own kernels.
         with jax.default_matmul_precision("default" if variant.precision == "fast" else "highest"):
-            lowered = jax.jit(run, donate_argnums=donated, keep_unused=True).lower(*arguments)
-        return lowered.compile(platforms.compiler_options(variant.device.platform))
+            return _compiled(
+                run, arguments, variant.device.platform, donate_argnums=donated, keep_unused=True
+            )
 
     stateful = tuple(child.stateful for child in children)
     return KERNELS.get((phase, stateful, swap, variant, len(spares)), compile_phase)
@@ -112,7 +126,19 @@ def compiled_spares(phase: Phase, variant: Variant) -> Any:
 
 def _compiled_constant(key: Any, make: Callable[[], Any], variant: Variant) -> Any:
     sharding = jax.sharding.make_single_device_sharding(variant.device)
-    return KERNELS.get((key, variant.device), lambda: jax.jit(make, out_shardings=sharding).lower().compile())
+    platform = variant.device.platform
+    return KERNELS.get((key, variant.device), lambda: _compiled(make, (), platform, out_shardings=sharding))
+
+
+def own_copy(values: np.ndarray, device: Any) -> jax.Array:
+    """`values` in the device's own memory. `device_put` alone may share the buffer with NumPy on a CPU."""
+    x = jax.device_put(values, device)
+    if device.platform != "cpu":
+        return x.block_until_ready()
+    copy = KERNELS.get(
+        ("copy", x.shape, x.dtype, device), lambda: _compiled(lambda x: jnp.copy(x), [x], "cpu")
+    )
+    return copy(x).block_until_ready()
 
 
 def compiled_init(phase: Phase, variant: Variant) -> Any:
@@ -128,16 +154,17 @@ def compiled_init(phase: Phase, variant: Variant) -> Any:
     return _compiled_constant(key, init, variant)
 
 
-def combined(phase: Phase, first: State, second: State) -> State:
+def combined(phase: Phase, variant: Variant, first: State, second: State) -> State:
     """The state of `phase` over two parts of its folded axes."""
 
     def combine(first: State, second: State) -> tuple:
         folds = [call.kernel for call in phase.stateful if isinstance(call.kernel, Fold)]
         return tuple(fold.combine(a, b) for fold, a, b in zip(folds, first, second, strict=True))
 
-    shapes = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(first))
-    with numpy_semantics():
-        return KERNELS.get(("combine", phase.stateful, shapes), lambda: jax.jit(combine))(first, second)
+    key = "combine", phase.stateful, variant
+    return KERNELS.get(key, lambda: _compiled(combine, (first, second), variant.device.platform))(
+        first, second
+    )
 
 
 def _kernel_with_state(call: Call) -> Fold | Scan:

@@ -49,7 +49,9 @@ def features(platform: str) -> frozenset[str]:
 
 def _blas_runs_at_full_speed(flags: set[str]) -> bool:
     """Whether BLAS has not been held to a few of the cores, or to an older processor's instructions."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = os.cpu_count() or 1
+    with suppress(AttributeError, OSError):
+        cores = len(os.sched_getaffinity(0))
     kernels = next((names for flag, names in _OPENBLAS_KERNELS.items() if flag in flags), None)
     libraries = threadpoolctl.ThreadpoolController().select(user_api="blas").info()
     return bool(libraries) and all(

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from ooc.blocks.boxes import Shape, corner
@@ -20,6 +19,7 @@ from ooc.graph import Node
 from ooc.kernel import numpy_semantics
 from ooc.scheduler.program import Load
 from ooc.scheduler.reading.fetch import fetch
+from ooc.scheduler.runtime.compiler import own_copy
 from ooc.scheduler.stage import Stage, Step
 
 Submit = Callable[..., Future]
@@ -206,6 +206,5 @@ class Prefetcher:
     def _transfer(self, read: Future) -> jax.Array:
         # A job may run while the caller is tracing a function.
         with numpy_semantics(), jax.ensure_compile_time_eval():
-            x = jax.device_put(read.result(), self._device)
-            # A CPU device would otherwise share the host buffer, which is about to be reused.
-            return (jnp.copy(x) if self._device.platform == "cpu" else x).block_until_ready()
+            # The host buffer is about to be reused.
+            return own_copy(read.result(), self._device)

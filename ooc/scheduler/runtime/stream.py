@@ -30,7 +30,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from ooc import graph
+from ooc import forks, graph
 from ooc.blocks.boxes import Shape
 from ooc.blocks.sink import Sink
 from ooc.graph import Node
@@ -100,6 +100,7 @@ class Stream:
         on_step: Callable[[], None] = lambda: None,
     ) -> None:
         """`on_step` is called after each step of the first phase, and may raise to stop the stream."""
+        forks.require_own_runtime()
         self._stage, self._clock, self._on_step = stage, clock, on_step
         self._variant = Variant(stage.tiling.tile, device, machine.precision)
         self._chunk_buffers = [ChunkBuffer(sink) for sink in sinks]
@@ -187,8 +188,8 @@ class Stream:
         for (phase, at), leaves in partial.items():
             layout = jax.tree.structure(self._init(phase).out_info)
             # Copies, because JAX cannot update in place a buffer that it shares with NumPy.
-            placed = [jax.numpy.copy(jax.device_put(x, self._variant.device)) for x in leaves]
-            self._states[phase, at] = jax.block_until_ready(jax.tree.unflatten(layout, placed))
+            placed = [compiler.own_copy(x, self._variant.device) for x in leaves]
+            self._states[phase, at] = jax.tree.unflatten(layout, placed)
 
     def _how_to_read(self, node: Node, shape: Shape) -> Submit:
         large = math.prod(shape) * node.dtype.itemsize >= _THREADED_BYTES and not self._one_step
