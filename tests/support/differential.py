@@ -301,6 +301,14 @@ def compare(got, value):
         )
 
 
+def _roomy(lazy, memory, most_read):
+    """`memory`, doubled while it is so tight that the job would spend minutes on decoding chunks again."""
+    while (plan := within(lambda m: ooc.explain(*lazy, memory=m), memory)).bytes_read > most_read:
+        if (memory := 2 * plan.budget) > 2**30:
+            raise AssertionError(f"Even with this budget the job reads far too much:\n{plan}")
+    return plan.budget
+
+
 def run_case(seed, inputs, folder):
     """Raise, with the steps as a note, unless the seed's program gives NumPy's answers."""
     case = Case(seed, inputs)
@@ -313,6 +321,7 @@ def run_case(seed, inputs, folder):
         lazy = [value.lazy for value in wanted]
         largest = max(value.expected.nbytes for value in case.values)
         memory = int(max(largest * case.pick([0.1, 0.3, 0.6, 1, 2, 4, 8]), 10**6))
+        memory = _roomy(lazy, memory, 50 * sum(value.expected.nbytes for value in case.values))
         suffixes = [case.pick([".zarr", ".zarr", ".npy"]) for _ in lazy] if seed % 3 else None
         case.log.append(f"memory={memory}, {suffixes or 'computed'}")
         inputs.evict()
