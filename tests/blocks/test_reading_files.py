@@ -86,7 +86,13 @@ def test_npy_that_is_not_numeric(tmp_path, value, word):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"1,2\n3,4\n", "text"), (b"\x80\x04abc", "pickle"), (b"CDF\x01", "nccopy"), (bytes(99), "shape=")],
+    [
+        (b"1,2\n3,4\n", "text"),
+        (b"{}\n{}\n", "is text"),
+        (b"\x80\x04abc", "pickle"),
+        (b"CDF\x01", "nccopy"),
+        (bytes(99), "shape="),
+    ],
 )
 def test_other_content_is_named(tmp_path, content, message):
     (tmp_path / "a.npy").write_bytes(content)

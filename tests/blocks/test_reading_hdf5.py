@@ -4,6 +4,7 @@ import contextlib
 import functools
 import http.server
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -306,3 +307,29 @@ def test_packed_values_come_with_a_warning(tmp_path, caplog):
     assert not caplog.text
     ooc.open(tmp_path / "a.nc", key="packed")
     assert "scale_factor=0.5, which ooc does not apply" in caplog.text
+
+
+def test_a_source_that_has_shrunk(main):
+    with h5py.File(source_of(main, "virtual"), "r+") as file:
+        file["x"].resize(6, axis=0)
+    with pytest.raises(ooc.CorruptDataError, match="reaches beyond its source"):
+        open_reader(main, key="virtual")
+
+
+def test_a_source_that_is_open_in_another_mode_is_not_called_damaged(main):
+    with h5py.File(source_of(main, "virtual")), h5py.File(main, "r+") as file:
+        for use in (lambda: wrap(file["virtual"]), lambda: open_reader(main, key="virtual")):
+            with pytest.raises(BlockingIOError, match="open elsewhere"):
+                read_all(use())
+
+
+def test_damaged_headers_are_reported_as_damage(tmp_path):
+    with h5py.File(path := tmp_path / "a.h5", "w", libver="latest") as file:
+        file.create_dataset("g/x", data=X, chunks=(4, 6))
+    data = path.read_bytes()
+    for offset in (30, *(found.start() + 12 for found in re.finditer(b"OHDR|FAHD", data))):
+        path.write_bytes(data)
+        flip_bit(path, offset)
+        for use in (lambda: ooc.verify(path), lambda: read_all(open_reader(path, key="g/x"))):
+            with pytest.raises(ooc.CorruptDataError):
+                use()

@@ -13,6 +13,7 @@ from ooc.blocks.io.places import Place, Version, check_unchanged
 from ooc.blocks.io.strided import c_strides, read_box
 from ooc.blocks.reader import Layout, Reader
 
+# Over a network, even a small read may use this much to take in many short rows with one request.
 _REMOTE_BUFFER = 2**22
 
 

@@ -49,7 +49,10 @@ def opened(place: Place, sources: Sequence[Place] = ()) -> Iterator[Any]:
         stack.enter_context(file)
         try:
             yield file
-        except RuntimeError as error:
+        except (RuntimeError, KeyError) as error:
+            # h5py raises the second for an object whose header it cannot read.
+            if isinstance(error, KeyError) and "Unable to" not in str(error):
+                raise
             raise MalformedError(f"{place.name} is a malformed HDF5 file: {error}") from None
 
 
@@ -63,23 +66,29 @@ def _open_local(place: Place, sources: Sequence[Place]) -> Any:
             # Each read takes a chunk once, so a chunk cache would only hold memory.
             return h5py.File(place.address, "r", rdcc_nbytes=0, **flags)
         except OSError as error:
-            if error.errno not in _NO_LOCKS:
-                failures.append(_explained(tried, error))
-                if not is_about_content(error):
-                    # Other flags would only get round the lock of a writer, who may have data unwritten.
-                    raise failures[-1] from None
-            elif flags is _FLAGS[-1]:
-                failures.append(error)
+            failures.append(_explained(tried, error))
+            # A writer's lock must stand, as it may have data unwritten. And damage must not meet the SWMR
+            # flag, under which HDF5 waits for a wrong checksum to come right. A file that is being written
+            # in that mode may be shorter than its header says.
+            if not (error.errno in _NO_LOCKS or is_in_use(error) or "truncated file" in str(error)):
+                raise failures[-1] from None
     raise failures[0]
 
 
+def is_in_use(error: OSError) -> bool:
+    return is_about_content(error) and any(words in str(error) for words in _IN_USE)
+
+
+def in_use_error(name: str, error: OSError) -> BlockingIOError:
+    return BlockingIOError(
+        f"{name} is open elsewhere, in a way that keeps out readers: {error}. Close it there. If its writer "
+        "has died, `h5clear -s` frees it."
+    )
+
+
 def _explained(place: Place, error: OSError) -> Exception:
-    in_use = is_about_content(error) and any(words in str(error) for words in _IN_USE)
-    if in_use or isinstance(error, BlockingIOError):
-        return BlockingIOError(
-            f"{place.name} is open elsewhere, in a way that keeps out readers: {error}. Close it there, or "
-            "pass the open h5py dataset to ooc.asarray. If its writer has died, `h5clear -s` frees it."
-        )
+    if is_in_use(error) or isinstance(error, BlockingIOError):
+        return in_use_error(place.name, error)
     if not is_about_content(error):
         return error
     with place.open() as blob:

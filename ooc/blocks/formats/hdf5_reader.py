@@ -10,7 +10,15 @@ import numpy as np
 from ooc.blocks.boxes import Box, Shape
 from ooc.blocks.dtypes import checked_dtype
 from ooc.blocks.formats.flat import FlatReader
-from ooc.blocks.formats.hdf5_files import check_filters, h5py_for, is_about_content, load_plugins, opened
+from ooc.blocks.formats.hdf5_files import (
+    check_filters,
+    h5py_for,
+    in_use_error,
+    is_about_content,
+    is_in_use,
+    load_plugins,
+    opened,
+)
 from ooc.blocks.formats.hdf5_references import Dependencies, search_prefixes
 from ooc.blocks.io.limits import checked_shape
 from ooc.blocks.io.places import Place
@@ -145,6 +153,8 @@ def read_dataset(dataset: Any, box: Box, out: np.ndarray, name: str) -> None:
     except OSError as error:
         if not is_about_content(error):
             raise
+        if is_in_use(error):
+            raise in_use_error(f"A source of {name}", error) from None
         if "allocation failed" in str(error):
             raise MemoryError(f"HDF5 ran out of memory while reading {name}: {error}") from None
         check_filters(dataset, name)

@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ooc.blocks.boxes import Box, ceil_div, whole_box
+from ooc.blocks.boxes import Box, Shape, ceil_div, whole_box
 from ooc.blocks.formats.hdf5_files import check_filters, flush, h5py_for, opened
 from ooc.blocks.io.limits import MalformedError
 from ooc.blocks.io.places import LocalPlace, Place, Version, changed_error, check_unchanged, place_of
@@ -160,16 +160,24 @@ class Dependencies:
         # Even to ask for the shape may have HDF5 open the sources, so the refusal comes first.
         if any(settings.get_virtual_filename(number) != "." for number in mappings):
             _require_local(place, name)
-        known: dict[tuple[str, str], list[FoundFile]] = {}
+        known: dict[tuple[str, str], tuple[Shape, list[FoundFile]]] = {}
         for number in mappings:
             for box, source in _mapped_parts(dataset, settings, number):
                 if source not in known:
                     known[source] = self._source(place, dataset, *source, name, depth)
-                yield box, known[source]
+                shape, lookups = known[source]
+                taken = _bounds(settings.get_virtual_srcspace(number)) or ()
+                if any(side.stop > size for side, size in zip(taken, shape, strict=False)):
+                    raise CorruptDataError(
+                        f"The virtual dataset {name} reaches beyond its source {source[1]!r} in "
+                        f"{source[0]!r}, whose shape is {shape}. That has shrunk, or is not yet complete."
+                    )
+                yield box, lookups
 
     def _source(
         self, place: Place | None, dataset: Any, filename: str, key: str, name: str, depth: int
-    ) -> list[FoundFile]:
+    ) -> tuple[Shape, list[FoundFile]]:
+        """The shape of one source of a virtual dataset, and the files that reading it opens."""
         owner, lookups = f"The virtual dataset {name}", list[FoundFile]()
         holder = place or _NOWHERE
         with contextlib.ExitStack() as stack:
@@ -190,7 +198,7 @@ class Dependencies:
                 self.source_chunk_bytes = max(self.source_chunk_bytes, size)
             for _, further in self._sources(place and found, item, source_name, depth + 1):
                 lookups += further
-        return list({lookup.candidates: lookup for lookup in lookups}.values())
+            return item.shape or (), list({lookup.candidates: lookup for lookup in lookups}.values())
 
     def _raw_files(self, dataset: Any, name: str) -> Iterator[FoundFile]:
         remaining = dataset.size * dataset.id.get_type().get_size()
@@ -273,6 +281,16 @@ def _look_up(filename: str, holder: Place, prefixes: list[str], owner: str) -> F
     return FoundFile(candidates, found, is_hdf5=True)
 
 
+def _bounds(space: Any) -> Box | None:
+    """Of the selection in a dataspace; None unless that is a part with a fixed end."""
+    h5s = h5py_for("a virtual dataset").h5s
+    if space.get_select_type() != h5s.SEL_HYPERSLABS:
+        return None
+    if space.is_regular_hyperslab() and h5s.UNLIMITED in itertools.chain(*space.get_regular_hyperslab()):
+        return None
+    return tuple(slice(low, high + 1) for low, high in zip(*space.get_select_bounds(), strict=True))
+
+
 def _mapped_parts(dataset: Any, settings: Any, number: int) -> Iterator[tuple[Box, tuple[str, str]]]:
     """The bounds of what one mapping of a virtual dataset fills, with the names of its file and dataset."""
     h5s, space = h5py_for(dataset.name).h5s, settings.get_virtual_vspace(number)
@@ -282,22 +300,14 @@ def _mapped_parts(dataset: Any, settings: Any, number: int) -> Iterator[tuple[Bo
         file, key = (re.sub("%[%b]", lambda m: str(block) if m[0] == "%b" else "%", p) for p in patterns)
         return file, key
 
-    kind = space.get_select_type()
-    if kind == h5s.SEL_NONE:
+    if space.get_select_type() == h5s.SEL_NONE:
         return
     everything = tuple(slice(0, h5s.UNLIMITED) for _ in range(space.get_simple_extent_ndims()))
-    if kind != h5s.SEL_HYPERSLABS:
-        yield everything, names(0)
-        return
-    slab = space.get_regular_hyperslab() if space.is_regular_hyperslab() else None
-    if slab is None or h5s.UNLIMITED not in itertools.chain(*slab):
-        low, high = space.get_select_bounds()
-        yield tuple(slice(a, b + 1) for a, b in zip(low, high, strict=True)), names(0)
-    elif names(0) == names(1):
-        yield everything, names(0)
+    if names(0) == names(1):
+        yield _bounds(space) or everything, names(0)
     else:
         # With "%b" in a name, each block along the unlimited axis has a source of its own.
-        start, stride, count, _ = slab
+        start, stride, count, _ = space.get_regular_hyperslab()
         axis = count.index(h5s.UNLIMITED)
         for block in range(max(ceil_div(dataset.shape[axis] - start[axis], stride[axis]), 1)):
             first = start[axis] + block * stride[axis]

@@ -64,7 +64,13 @@ def is_index(file: Place, start: bytes) -> bool:
     is_json = start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
     if not is_json or file.version().size > MAX_METADATA_BYTES:
         return False
-    return isinstance(read_json(file).get("weight_map"), dict)
+    try:
+        return isinstance(read_json(file).get("weight_map"), dict)
+    except MalformedError:
+        # Other text begins with a brace too, such as JSON Lines.
+        if b'"weight_map"' in start or file.address.endswith(".index.json"):
+            raise
+        return False
 
 
 def open_model_folder(folder: Place) -> Collection | None:

@@ -23,8 +23,10 @@ from ooc.blocks.io.strided import PIECE, c_strides, read_box, read_box_and_check
 from ooc.blocks.reader import Layout, Reader
 from ooc.errors import CorruptDataError
 
-# Up to this size, an uncompressed chunk that is not a local file comes in one request.
+# Up to this size, an uncompressed chunk that is not a local file comes in one request, as the waits for
+# several parts would take longer than the bytes that they leave out.
 _ONE_REQUEST_BYTES = 2**25
+# The record of checked chunks grows by this many bits at a time, so a few reads of a vast array need little.
 _PAGE_BITS = 4096
 MISSING_ADVICE = (
     "ooc wrote every chunk, so restore what is missing or store the array again. Writing fill values through "
@@ -143,7 +145,8 @@ class ZarrReader(Reader):
     def _read_chunks(self, box: Box, out: np.ndarray) -> None:
         spec = self.spec
         if self._local and 2**12 <= spec.pipeline.nbytes <= 2**21 and out.nbytes > spec.pipeline.nbytes:
-            # From a cold cache, each small file would otherwise wait for the disk in turn.
+            # From a cold cache, each small file would otherwise wait for the disk in turn. Below a page the
+            # hint costs as much as the read, and the system reads ahead in a large file by itself.
             self.place.announce(spec.key(index) for index, _, _ in chunks_in(box, spec.chunks))
 
         def read_chunk(part: Part) -> None:
