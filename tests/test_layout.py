@@ -133,6 +133,18 @@ def test_the_tests_mirror_the_package():
     assert folders == {part(folder) for folder in FOLDERS} - {""}
 
 
+def test_the_architecture_names_every_folder_and_no_file_that_is_gone():
+    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    named = set(re.findall(r"`([\w/]+(?:/|\.pyi?))`", text))
+    assert [path for path in named if not (ROOT / "ooc" / path).exists() and not (ROOT / path).exists()] == []
+    assert {f"{folder.removeprefix('ooc.').replace('.', '/')}/" for folder in FOLDERS} <= named
+
+
+def test_only_one_file_of_the_scheduler_knows_the_platform():
+    knowing = [p.name for p in sources("ooc/scheduler") if re.search("(?i)blas|glibc", p.read_text("utf-8"))]
+    assert knowing == ["platforms.py"]
+
+
 def test_every_module_says_what_it_is_for():
     assert [module for module, path in MODULES.items() if not ast.get_docstring(tree(path))] == []
 
