@@ -7,6 +7,8 @@ from typing import Any
 from ooc.blocks.formats.collection import Collection
 from ooc.blocks.formats.registry import recognise
 from ooc.blocks.formats.zarr.reader import ZarrReader
+from ooc.blocks.io.remote import is_url
+from ooc.blocks.io.replies import without_secrets
 from ooc.blocks.opening import locate, select
 from ooc.blocks.reader import Reader
 from ooc.blocks.verifying import verify
@@ -35,8 +37,12 @@ def _info(args: argparse.Namespace) -> Facts:
     if isinstance(found, Collection) and not (args.key and found.member(args.key)):
         keys = list(found.all_keys((args.key or "").strip("/")))
         if keys or not args.key:
-            return {"path": args.path, "arrays": [_member(found, key) for key in keys]}
-    return {"path": args.path, **({"key": args.key} if args.key else {}), **_facts(select(found, args.key))}
+            return {"path": _shown(args.path), "arrays": [_member(found, key) for key in keys]}
+    return {
+        "path": _shown(args.path),
+        **({"key": args.key} if args.key else {}),
+        **_facts(select(found, args.key)),
+    }
 
 
 def _member(collection: Collection, key: str) -> Facts:
@@ -62,8 +68,13 @@ def _facts(reader: Reader) -> Facts:
 
 def _verify(args: argparse.Namespace) -> Facts:
     verify(args.path, key=args.key)
-    return {"path": args.path, "ok": True}
+    return {"path": _shown(args.path), "ok": True}
 
 
 def _clean(args: argparse.Namespace) -> Facts:
     return {"folder": args.folder, "bytes_freed": clean(args.folder)}
+
+
+def _shown(path: str) -> str:
+    """A signed URL is a credential, and output is often pasted or logged."""
+    return without_secrets(path) if is_url(path) else path

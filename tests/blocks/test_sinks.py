@@ -21,9 +21,10 @@ import ooc
 from ooc.blocks.boxes import chunks_in, whole_box
 from ooc.blocks.dtypes import BFLOAT16, SUPPORTED
 from ooc.blocks.formats.zarr.compressors import codec_metadata
-from ooc.blocks.formats.zarr.encoding import Encoding, padded_pieces
+from ooc.blocks.formats.zarr.encoding import Encoding
 from ooc.blocks.io import durable, space
 from ooc.blocks.io.ledger import ledger_marks
+from ooc.blocks.io.strided import padded_pieces
 from ooc.blocks.transactions import locks
 from ooc.blocks.transactions.targets import LocalTarget
 from ooc.blocks.workspaces.cleaning import clean
@@ -61,7 +62,7 @@ def test_random_layouts_read_back_in_other_libraries(seed, tmp_path):
     codec = codec_metadata(rng.choice([None, None, "zstd", "gzip", "blosc", "lz4"]), dtype)
     encoding = Encoding(shape, dtype, chunks, shards, codec)
     values = np.asarray(rng.integers(0, 100, shape[::-1])).astype(dtype).T
-    block = tuple(side * int(rng.integers(1, 3)) for side in encoding.unit)
+    block = tuple(side * int(rng.integers(1, 3)) for side in encoding.file_shape)
 
     commit(path := tmp_path / "x.zarr", "array", encoding, values, block)
 
@@ -125,7 +126,7 @@ def test_pickled_copies_write_the_same_chunks_at_once(tmp_path):
 def test_a_gap_is_never_committed(tmp_path):
     with pytest.raises(OSError, match="c/1"):
         commit(tmp_path / "x.zarr", "array", Encoding((8,), FLOAT, (4,)), np.ones(4, FLOAT), (4,))
-    with pytest.raises(ValueError, match="whole units"):
+    with pytest.raises(ValueError, match="whole files"):
         commit(tmp_path / "x.zarr", "array", Encoding((8,), FLOAT, (4,)), np.ones(8, FLOAT), (3,))
     assert os.listdir(tmp_path) == []
 

@@ -139,7 +139,8 @@ def _remote(place: RemotePlace) -> Reader | Collection:
         except PermissionError:
             # A signed URL is good for its own object only.
             return _file(place)
-    if place.remote.key and place.remote.exists():
+    # The root of a bucket is never an object, but that of a web server can be, as in https://host/?id=1.
+    if (place.remote.key or not place.remote.listable) and place.remote.exists():
         return _file(place)
     if likely_file and (found := _known_folder(place)):
         return found

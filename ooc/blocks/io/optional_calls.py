@@ -96,6 +96,15 @@ def allocate(descriptor: int, offset: int, count: int) -> bool:
     return True
 
 
+def set_mode(path: str, mode: int) -> None:
+    """Some network and FUSE file systems keep no permissions."""
+    try:
+        os.chmod(path, mode)
+    except OSError as error:
+        if error.errno not in REFUSED:
+            raise
+
+
 def lock(descriptor: int, *, shared: bool = False, wait: bool = True) -> bool:
     """Lock a file until `unlock` or until it is closed. False where there are no locks.
 

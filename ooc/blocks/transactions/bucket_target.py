@@ -14,7 +14,8 @@ from dataclasses import replace
 from typing import Any, Self
 
 from ooc.blocks.formats.zarr.bucket_sink import BucketSink
-from ooc.blocks.formats.zarr.encoding import METADATA, Encoding, group_metadata, json_bytes
+from ooc.blocks.formats.zarr.encoding import Encoding, group_metadata
+from ooc.blocks.formats.zarr.metadata import METADATA, json_bytes
 from ooc.blocks.io import durable, optional_calls
 from ooc.blocks.io.remote import Entry, Remote
 from ooc.blocks.transactions import commit, overwrite_rules

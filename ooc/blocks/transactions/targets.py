@@ -20,7 +20,7 @@ from ooc.blocks.formats.npy_sink import NpySink
 from ooc.blocks.formats.zarr.encoding import Encoding, group_metadata
 from ooc.blocks.formats.zarr.local_sink import ZarrSink
 from ooc.blocks.formats.zarr.metadata import METADATA, json_bytes
-from ooc.blocks.io import durable
+from ooc.blocks.io import durable, optional_calls
 from ooc.blocks.io.ledger import LocalSink, check_intact, ledger_marks
 from ooc.blocks.sink import Sink
 from ooc.blocks.transactions import commit
@@ -167,7 +167,7 @@ class LocalTarget(Target):
             # A private array stays private.
             old, new = os.stat(self.location).st_mode, os.stat(self.staged).st_mode
             if stat.S_IFMT(old) == stat.S_IFMT(new):
-                os.chmod(self.staged, stat.S_IMODE(old) | (new & stat.S_IRWXU))
+                optional_calls.set_mode(self.staged, stat.S_IMODE(old) | (new & stat.S_IRWXU))
         unsynced = [path for sink in self.sinks.values() for path in sink.finish()]
         if self.kind == "group":
             metadata = os.path.join(self.staged, METADATA)

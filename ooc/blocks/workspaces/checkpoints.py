@@ -10,8 +10,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from ooc.blocks.dtypes import SUPPORTED
-from ooc.blocks.formats.zarr.encoding import as_bytes, checksum
 from ooc.blocks.io import durable
+from ooc.blocks.io.checksums import crc32c
+from ooc.blocks.io.strided import as_bytes
 from ooc.errors import CorruptDataError
 
 _LONGEST_HEADER = 2**26
@@ -26,7 +27,7 @@ def write_checkpoint(path: str, facts: Mapping[str, Any], arrays: Mapping[str, n
     """Replace the file in one durable step."""
     data = [as_bytes(array) for array in arrays.values()]
     listing = [
-        [name, array.dtype.name, array.shape, checksum(raw)]
+        [name, array.dtype.name, array.shape, crc32c(raw)]
         for (name, array), raw in zip(arrays.items(), data, strict=True)
     ]
     header = json.dumps({**facts, "arrays": listing}).encode() + b"\n"
@@ -55,7 +56,7 @@ def read_arrays(path: str) -> dict[str, np.ndarray]:
                 raise CorruptDataError("its checkpoint is cut short")
             arrays[name] = np.empty(shape, dtype)
             raw = as_bytes(arrays[name])
-            if file.readinto(raw.data) != raw.size or checksum(raw) != expected:
+            if file.readinto(raw.data) != raw.size or crc32c(raw) != expected:
                 raise CorruptDataError("its checkpoint is damaged")
     return arrays
 

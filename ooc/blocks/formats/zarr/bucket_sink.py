@@ -26,11 +26,11 @@ class BucketSink(Sink):
 
     def __init__(self, remote: Remote, encoding: Encoding) -> None:
         self.remote, self.encoding, self.write_id = remote, encoding, uuid.uuid4().hex
-        self.shape, self.dtype, self.chunk = encoding.shape, encoding.dtype, encoding.unit
+        self.shape, self.dtype, self.chunk = encoding.shape, encoding.dtype, encoding.file_shape
 
     def write(self, origin: Shape, block: np.ndarray) -> None:
-        objects = self.encoding.units(origin, block)
-        object_bytes = math.prod(self.encoding.unit) * self.dtype.itemsize
+        objects = self.encoding.files_in(origin, block)
+        object_bytes = math.prod(self.encoding.file_shape) * self.dtype.itemsize
         threads = min(min(_IN_FLIGHT_BYTES, block.nbytes) // object_bytes, _IN_FLIGHT_REQUESTS)
         if threads < 2:
             for one in objects:

@@ -13,26 +13,13 @@ from ooc.blocks.boxes import Shape, box_at, ceil_div, chunks_in, position_in
 from ooc.blocks.formats.zarr import shards as shard_format
 from ooc.blocks.formats.zarr.codecs import encode_chunk, written_codecs
 from ooc.blocks.formats.zarr.facts import array_checksum, new_facts, pack_chunk_set, tree_checksum
-from ooc.blocks.formats.zarr.metadata import METADATA, array_fields, chunk_key, json_bytes, parse_spec
+from ooc.blocks.formats.zarr.metadata import array_fields, chunk_key, parse_spec
 from ooc.blocks.formats.zarr.shards import ABSENT, Sharding, sharding_settings
 from ooc.blocks.io.checksums import CHECKSUM_BYTES, ends_in_checksum
-from ooc.blocks.io.checksums import crc32c as checksum
 from ooc.blocks.io.limits import MAX_CHUNK_BYTES
 from ooc.blocks.io.places import Blob, LocalPlace
-from ooc.blocks.io.strided import as_bytes, padded_pieces
 from ooc.errors import CorruptDataError
 from ooc.units import format_bytes
-
-__all__ = [
-    "METADATA",
-    "Encoding",
-    "as_bytes",
-    "checked_grid",
-    "checksum",
-    "group_metadata",
-    "json_bytes",
-    "padded_pieces",
-]
 
 # Blosc and LZ4 count bytes in 32 bits.
 _LARGEST_COMPRESSED = 2**31 - 2**25
@@ -126,13 +113,10 @@ class Encoding:
         for side, step, size in zip(box, self.file_shape, self.shape, strict=True):
             if side.start % step or side.stop > size or (side.stop % step and side.stop != size):
                 raise ValueError(
-                    f"The box {box} does not cover whole units of {self.file_shape} in {self.shape}."
+                    f"The box {box} does not cover whole files of {self.file_shape} in {self.shape}."
                 )
         for index, _, in_block in chunks_in(box, self.file_shape):
             yield index, block[in_block] if in_block else block
-
-    # As the bucket's sink calls them.
-    unit, units = file_shape, files_in
 
     def encode(self, values: np.ndarray, zero_checksums: set[bytes] | None = None) -> Iterator[Any]:
         """One file, as buffers of bytes that are each valid until the next. The last is a checksum.
