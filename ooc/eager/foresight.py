@@ -31,10 +31,10 @@ _BYTES_PER_DRAW = 128
 
 
 class _Estimate(NamedTuple):
-    """How many elements the result has."""
+    """How many elements the result has: for certain at least, and probably at most."""
 
     least: float
-    likely: float
+    probably_under: float
 
 
 def with_room_for_positions(runner: Runner, mask: Node, slab_length: int) -> Node:
@@ -47,7 +47,7 @@ def with_room_for_positions(runner: Runner, mask: Node, slab_length: int) -> Nod
         # Clopper and Pearson's lower bound of a proportion.
         hits = np.count_nonzero(sample)
         share = float(betaincinv(hits, sample.size - hits + 1, _CHANCE)) if hits else 0
-        return _Estimate(share * mask.size, (hits + 1) / sample.size * mask.size)
+        return _Estimate(share * mask.size, (hits + 2 * math.sqrt(hits) + 1) / sample.size * mask.size)
 
     if runner.has_disk(8 * mask.size):
         return mask
@@ -66,8 +66,10 @@ def with_room_for_distinct(runner: Runner, x: Node, slab_length: int, bytes_each
         # several of its standard deviations, which are about its square root.
         once, twice = _seen_once_and_twice(sample)
         least = max(once - 7 * math.sqrt(once), 0) ** 2 / (2 * (math.sqrt(twice) + 5) ** 2)
-        likely = once**2 / (2 * twice) if twice else most if once else 0
-        return _Estimate(min(least, most), min(likely, most))
+        # A few repeats may be chance. Until there are more, every value seen once is taken to be unique.
+        repeats = twice - 2 * math.sqrt(twice)
+        probably_under = once**2 / (2 * repeats) if repeats > 0 else once / sample.size * x.size
+        return _Estimate(min(least, most), min(probably_under, most))
 
     if runner.has_disk(most * bytes_each):
         return x
@@ -108,9 +110,9 @@ def _judge(
                     # These elements cannot be had without computing much of `x`, which is the work in doubt.
                     return
                 (part[...],) = runner.compute_nodes([draw], progress=False)
-            least, likely = estimate(sample)
+            least, probably_under = estimate(sample)
             runner.require_disk(
                 int(least) * bytes_each, f"its {what}, of which a sample shows {least:.2g} or more"
             )
-            if runner.has_disk(int(likely) * bytes_each):
+            if runner.has_disk(int(probably_under) * bytes_each):
                 return

@@ -49,6 +49,13 @@ class Runner:
         self._margin, self._reserved, self._rounds_down = margin, 0, True
         self._in_memory: weakref.WeakSet[MemoryReader] = weakref.WeakSet()
 
+    def __getstate__(self) -> dict[str, Any]:
+        # An operator keeps its runner and may be pickled, which weak references cannot be.
+        return vars(self) | {"_in_memory": list(self._in_memory)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _in_memory=weakref.WeakSet(state["_in_memory"]))
+
     @property
     def free(self) -> int:
         """The budget, less what is declared with `holding` and the results that are still kept in memory."""
@@ -151,7 +158,9 @@ class Runner:
         x = self.for_slabs(x, slab)
         # A copy only saves time, so work that has no memory or disk for one goes on without.
         with suppress(MemoryBudgetError):
-            if self._copy_reads_less(x, slab) and self.has_disk(2 * x.nbytes):
+            # It has to leave as much free as it takes, even if none of it can stay in memory.
+            wanted = 2 * x.nbytes + self.budget // PERSISTED_SHARE
+            if self._copy_reads_less(x, slab) and self.has_disk(wanted):
                 (x,) = self.persist_nodes([x])
         return self.slabs(x, slab)
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Sharding, make_single_device_sharding
 
-from ooc import graph
+from ooc import graph, jax_state
 from ooc.blocks.adapters.wrap import wrap
 from ooc.blocks.boxes import Shape, box_at
 from ooc.blocks.memory import MemoryReader
@@ -61,7 +61,9 @@ def _run_kernel(function: Callable[..., jax.Array], key: tuple, device: Any, *ar
         jitted = jax.jit(
             lambda *xs: function(*xs), donate_argnums=(0,) if args else (), out_shardings=sharding
         )
-        return jitted.lower(*args).compile()
+        kernel = jitted.lower(*args).compile()
+        jax_state.forget_lowerings()
+        return kernel
 
     with numpy_semantics():
         return KERNELS.get((*key, device), compile_kernel)(*args).block_until_ready()

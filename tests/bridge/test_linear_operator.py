@@ -1,6 +1,7 @@
 """ooc.operator outside compiled code; callback_cases.py has the rest."""
 
 import gc
+import pickle
 import weakref
 
 import jax
@@ -107,6 +108,12 @@ def test_a_centred_matrix_takes_one_pass_for_each_product(tmp_path, bytes_read):
     bytes_read.clear()
     assert_allclose(op @ jnp.ones(45), (W - W.mean(axis=0)).sum(axis=1), atol=1e-4)
     assert sum(bytes_read) == W.nbytes
+
+
+def test_a_streaming_operator_pickles(tmp_path):
+    w = stored(tmp_path)
+    op = pickle.loads(pickle.dumps(ooc.operator(w - w.mean(axis=0), memory="10kB")))
+    assert_allclose(op @ jnp.ones(45), (W - W.mean(axis=0)).sum(axis=1), atol=1e-4)
 
 
 def test_the_matrix_is_freed_with_its_operator(tmp_path):

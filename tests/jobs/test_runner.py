@@ -93,6 +93,16 @@ def test_slabs_repeat_no_work(expression, compressors, passes, tmp_path, monkeyp
     assert len(slabs) == 8 and sum(sizes) == passes * values.nbytes
 
 
+def test_slabs_do_without_a_copy_for_which_there_is_no_room(tmp_path, free_disk, monkeypatch):
+    values = whole_numbers((32, 24))
+    x = stored(tmp_path / "x", values, (32, 4), "auto") * 2
+    # The copy is small, but earlier results have taken the memory that it could stay in.
+    monkeypatch.setattr(ooc.jobs.compute, "_persisted", weakref.WeakKeyDictionary({Runner: 2**40}))
+    free_disk(100)
+    slabs = [slab for _, slab in Runner("loop", Options(memory=40_000)).in_c_order(x._node, 100)]
+    np.testing.assert_array_equal(np.concatenate(slabs), values * 2)
+
+
 def test_slabs_shorter_than_a_row_come_in_c_order():
     values = np.arange(42).reshape(2, 3, 7)
     slabs = list(Runner("loop", Options()).in_c_order(graph.constant(values), 5))
@@ -276,6 +286,12 @@ def test_a_result_that_a_sample_proves_too_large_is_refused(call, free_disk, mon
     monkeypatch.setattr(Runner, "slabs", lambda *_, **__: pytest.fail("The loop began."))
     with ooc.config(memory="16MB"):
         assert_no_space(lambda: call(ooc.arange(10**13)), "a sample shows")
+
+
+def test_a_few_chance_repeats_do_not_end_the_sampling(free_disk):
+    free_disk(2 * 10**6)
+    with ooc.config(memory="12MB"):
+        assert_no_space(lambda: ooc.unique(ooc.arange(1500**2)), "a sample shows")
 
 
 @pytest.mark.parametrize(
