@@ -24,7 +24,9 @@ from ooc.bridge.equations import is_key
 from ooc.bridge.lowering import Lowering, value_node
 from ooc.graph import Node
 from ooc.ops.core import as_node
+from ooc.ops.traces import note_trace
 
+# For each function: enough for the shapes of a program's batches. The least recently used goes first.
 _MOST_TRACES = 64
 # JAX's settings that change what a function traces to.
 _SETTINGS = (
@@ -197,6 +199,7 @@ class _Traces:
             named = {name: x for name, x in static.items() if isinstance(name, str)}
             return self.function(*(static.get(i, x) for i, x in enumerate(args)), **kwargs, **named)
 
+        note_trace()
         token = _tracing.set(True)
         try:
             # On a GPU, JAX's own default is TF32, which would reach the equations that run whole.

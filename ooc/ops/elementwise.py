@@ -52,13 +52,13 @@ def ufunc(
     if name == "power" and (cheaper := _fixed_power(nodes[0], nodes[1], operands[1])) is not None:
         return cheaper
     results = [
-        elementwise(Ufunc(name, out, i, _seals(nodes)), nodes, out)
+        elementwise(Ufunc(name, out, i, needing_seals(nodes)), nodes, out)
         for i, out in enumerate(loop[function.nin :])
     ]
     return results[0] if function.nout == 1 else tuple(results)
 
 
-def _seals(operands: Sequence[Node]) -> tuple[int, ...]:
+def needing_seals(operands: Sequence[Node]) -> tuple[int, ...]:
     """Which operands the compiler could merge with the function that takes them. See `sealing`."""
     return tuple(place for place, x in enumerate(operands) if _could_merge(x))
 
@@ -66,7 +66,7 @@ def _seals(operands: Sequence[Node]) -> tuple[int, ...]:
 def _could_merge(x: Node) -> bool:
     x = graph.unmove(x)[0]
     # XLA drops pairs of casts, and then sees what made their operand.
-    while isinstance(x, Apply) and isinstance(x.kernel, Cast):
+    while isinstance(x, Apply) and isinstance(x.kernel, Cast) and x.kernel.seals:
         x = graph.unmove(x.operands[0])[0]
     if isinstance(x, Source) or not is_inexact(x.dtype):
         return False
@@ -110,12 +110,12 @@ def _fixed_power(base: Node, exponent: Node, given: Operand) -> Node | None:
     if value == 0.5:
         return _formula("sqrt", [base], base.dtype)
     if value in (-1, 0, 1, 2, 3, 4):
-        return elementwise(Power(int(value.real), _seals([base])), [base], base.dtype)
+        return elementwise(Power(int(value.real), needing_seals([base])), [base], base.dtype)
     return None
 
 
 def _formula(name: str, operands: Sequence[Node], dtype: DTypeLike) -> Node:
-    return elementwise(Ufunc(name, np.dtype(dtype), seals=_seals(operands)), operands, dtype)
+    return elementwise(Ufunc(name, np.dtype(dtype), seals=needing_seals(operands)), operands, dtype)
 
 
 def astype(

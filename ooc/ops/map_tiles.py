@@ -24,6 +24,9 @@ from ooc.blocks.dtypes import checked_dtype
 from ooc.graph import Node
 from ooc.kernel import Map, Tile
 from ooc.ops.core import Operand, as_node, broadcast_shapes
+from ooc.ops.elementwise import needing_seals
+from ooc.ops.sealing import sealed_at
+from ooc.ops.traces import note_trace
 from ooc.work import Work
 
 # For the trial trace each axis that will be cut gets a length of its own, by which it can be followed.
@@ -60,6 +63,7 @@ class _Function:
 
     def traced(self, specs: Sequence[jax.ShapeDtypeStruct]) -> tuple[list[Any], Any]:
         """Its equations at any depth, and the shapes of its results."""
+        note_trace()
         # A new function each time, so that JAX's cache of traces lets go of it.
         with jax.enable_x64(self.x64):
             closed, shapes = jax.make_jaxpr(lambda *tiles: self.results(*tiles), return_shape=True)(*specs)
@@ -76,6 +80,8 @@ class MapTiles(Map):
     cut: tuple[int, ...]
     largest_value: int
     all_values: int
+    # The operands that go through `sealed`.
+    seals: tuple[int, ...]
     function: _Function = field(compare=False, repr=False)
 
     @property
@@ -94,7 +100,7 @@ class MapTiles(Map):
         return per_position * math.prod(tile.sizes[label] for label in self.cut)
 
     def __call__(self, tile: Tile, *operands: jax.Array) -> Any:
-        leaves = self.function.leaves(*operands)
+        leaves = self.function.leaves(*sealed_at(operands, self.seals))
         results = tuple(leaves[i] for i in self.outputs)
         if any(result.shape != tile.shape for result in results):
             raise ValueError(f"map_tiles: f gave shape {results[0].shape} for a tile of shape {tile.shape}.")
@@ -314,6 +320,7 @@ def map_tiles(f: Callable[..., Any], *arrays: Operand, whole_axes: int | Sequenc
     fingerprint = _fingerprint(function, trial)
 
     identity, values = fingerprint or uuid.uuid4().hex, _value_bytes(equations, marks)
+    seals = needing_seals(operands)
     nodes: dict[int, Node] = {}
     for shape in dict.fromkeys(result.shape for result in results):
         outputs = tuple(i for i, result in enumerate(results) if result.shape == shape)
@@ -323,7 +330,7 @@ def map_tiles(f: Callable[..., Any], *arrays: Operand, whole_axes: int | Sequenc
         labels = list(zip(axes, shape, strict=True))
         places = tuple(axes.index(axis) for axis in cut)
         kernel = MapTiles(
-            identity, bool(fingerprint), outputs, places, max(values, default=0), sum(values), function
+            identity, bool(fingerprint), outputs, places, max(values, default=0), sum(values), seals, function
         )
         parts = graph.apply_many(
             kernel,

@@ -80,7 +80,7 @@ def _divmod(x: Array, y: Array) -> tuple[Array, Array]:
 
 
 def _power_of_two(exponent: Array, dtype: np.dtype) -> Array:
-    """For whole exponents within the range of normal numbers."""
+    """For integer exponents within the range of normal numbers."""
     info = np.finfo(dtype)
     return lax.bitcast_convert_type(
         (exponent.astype(f"int{info.bits}") + info.maxexp - 1) << info.nmant, dtype
@@ -91,7 +91,7 @@ def _power(x: Array, y: Array) -> Array:
     if x.dtype.kind == "c":
         return jnp.where(y == 0, 1, jnp.where((x == 0) & (y.real > 0), 0, jnp.where(jnp.isnan(y), y, x**y)))
     if is_inexact(x.dtype):
-        # A GPU's `pow` is not exact even for whole powers of two.
+        # A GPU's `pow` is not exact even for integer powers of two.
         exact = (x == 2) & (y == jnp.rint(y)) & (abs(y) < np.finfo(x.dtype).maxexp - 1)
         return jnp.where(exact, _power_of_two(y, x.dtype), lax.pow(x, y))
 
@@ -279,7 +279,7 @@ class Ufunc(Elementwise):
 
 @dataclass(frozen=True)
 class Power(Elementwise):
-    """A fixed whole power, by multiplication."""
+    """A fixed integer power, by multiplication."""
 
     exponent: int
     seals: tuple[int, ...] = ()

@@ -100,6 +100,16 @@ def test_under_jit_a_mask_gives_what_jax_gives():
     np.testing.assert_array_equal(ooc.jit(lambda x: x * (x > 0))(x), jax.jit(lambda x: x * (x > 0))(x))
 
 
+def test_a_users_function_is_not_merged_with_its_neighbours():
+    x, _ = grid(np.float32)
+    with np.errstate(all="ignore"):
+        masked, overflowed = x * (x > 0), np.isinf(np.log(np.exp(x)))
+    lazy = ooc.asarray(x)
+    np.testing.assert_array_equal(lazy * ooc.jit(lambda x: (x > 0).astype(x.dtype))(lazy), masked)
+    np.testing.assert_array_equal(lazy * ooc.map_tiles(lambda x: (x > 0).astype(x.dtype), lazy), masked)
+    np.testing.assert_array_equal(ooc.isinf(ooc.map_tiles(jnp.log, ooc.exp(lazy))), overflowed)
+
+
 def test_a_sealed_chain_needs_no_temporary(monkeypatch):
     kernels, compiled_phase = [], compiler.compiled_phase
 

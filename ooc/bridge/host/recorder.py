@@ -26,9 +26,11 @@ from ooc.options import resolve
 
 Value = TypeVar("Value")
 
+# Entries are buffered only to make fewer and larger files, and more than this would gain nothing.
 _BUFFER_BYTES = 2**26
 # Each new name's buffer takes this part of what is left, so any number of them fit.
 _SHARE = 64
+# A larger entry is cut, so that a later job can read it under a small budget.
 _LARGEST_CHUNK = 2**22
 # An array's length until the real one is known.
 _OPEN_ENDED = 2**40

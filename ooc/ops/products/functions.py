@@ -25,6 +25,7 @@ from ooc.ops.ufuncs import Ufunc
 Labels = Sequence[Hashable]
 # Regrouping changes rounding and may lose a product that is shared, so it has to save this factor.
 _CLEARLY_CHEAPER = 2
+# Regrouping recurses, and this keeps it far from Python's limit.
 _DEEPEST_REGROUPING = 100
 # About how many multiplications take as long as reading one element.
 _READING = 128
