@@ -14,9 +14,9 @@ import jax
 import numpy as np
 from jax.extend.core import jaxprs_in_params
 
+from ooc import compat
 from ooc.blocks.boxes import Shape
 from ooc.blocks.dtypes import checked_dtype
-from ooc.bridge import compat
 from ooc.graph import Node
 
 Equation = Any

@@ -14,8 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
-from ooc import graph
-from ooc.bridge import compat
+from ooc import compat, graph
 from ooc.bridge.equations import Equation, bytes_of, is_key, nested, node_type, values_of
 from ooc.graph import Node
 from ooc.jobs import compute as jobs

@@ -15,7 +15,7 @@ from jax.experimental import io_callback
 from jax.extend.core import Primitive, no_effects
 from jax.interpreters import mlir
 
-from ooc.bridge import compat
+from ooc import compat
 
 HostFunction = Callable[[np.ndarray], Sequence[np.ndarray]]
 

@@ -14,11 +14,11 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from ooc import compat
 from ooc.blocks.boxes import Shape
 from ooc.blocks.dtypes import checked_dtype
 from ooc.blocks.formats.zarr.encoding import Encoding
 from ooc.blocks.transactions.targets import Target
-from ooc.bridge import compat
 from ooc.bridge.host import callbacks
 from ooc.jobs.store import open_target, suffix_of
 from ooc.namespace.save_load import describe

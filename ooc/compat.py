@@ -33,6 +33,43 @@ def _require(holds: bool, assumption: str) -> None:
         )
 
 
+def _private(path: str, *attributes: str) -> Any:
+    """The object at `path` under `jax._src`, which has to have these attributes."""
+    found: Any = jax._src
+    for name in path.split("."):
+        found = getattr(found, name, None)
+    _require(
+        found is not None and all(hasattr(found, name) for name in attributes),
+        f"jax._src.{path} exists" + "".join(f", and has {name}" for name in attributes),
+    )
+    return found
+
+
+def runtime_has_started() -> bool:
+    return bool(_private("xla_bridge.backends_are_initialized")())
+
+
+def forget_library_traces() -> None:
+    """Drop the traces that JAX keeps of its own functions, one for each shape that they ever met.
+
+    `jnp.add` and its like are jitted, so each kernel of a new shape leaves dozens, and JAX sets no limit.
+    Users' own functions keep their traces, and so their compiled code.
+    """
+    traces = _private("interpreters.partial_eval.trace_to_jaxpr", "cache_keys", "evict_weakref")
+    for function in {key[0]() for key in traces.cache_keys()}:
+        if str(getattr(function, "__module__", "")).startswith("jax."):
+            traces.evict_weakref(function)
+
+
+def forget_lowerings() -> None:
+    """Leave compiled code to whoever holds it, so that it is freed when they let go.
+
+    This cache is meant to lose an entry with its key. Under `keep_unused` the value is the key itself,
+    which so stays for ever, and the compiled code with it.
+    """
+    _private("interpreters.pxla._dce_jaxpr", "cache_clear").cache_clear()
+
+
 def without_derivative(exported: jax.export.Exported) -> jax.export.Exported:
     """`exported` without the one part of it that does not pickle."""
     names = {field.name for field in dataclasses.fields(exported)}
@@ -43,9 +80,7 @@ def without_derivative(exported: jax.export.Exported) -> jax.export.Exported:
 
 def cache_weakly(*types: type) -> None:
     """Keep JAX's cache of result types from holding a primitive's parameters of these types for ever."""
-    weak_types: Any = getattr(jax._src.util, "weakref_cache_key_types", None)
-    _require(isinstance(weak_types, set), "jax._src.util.weakref_cache_key_types is a set")
-    weak_types.update(types)
+    _private("util.weakref_cache_key_types", "update").update(types)
 
 
 def device_count(context: Any) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from jax.extend.core import Primitive
 
-from ooc.bridge import compat
+from ooc import compat
 
 CHANGED = f"jax {jax.__version__} has changed"
 
@@ -39,6 +39,21 @@ def test_a_parameter_that_is_cached_weakly_is_freed(monkeypatch):
     monkeypatch.delattr(jax._src.util, "weakref_cache_key_types")
     with pytest.raises(RuntimeError, match=CHANGED):
         compat.cache_weakly(Matrix)
+
+
+@pytest.mark.parametrize(
+    ("function", "path"),
+    [
+        (compat.runtime_has_started, "xla_bridge.backends_are_initialized"),
+        (compat.forget_library_traces, "interpreters.partial_eval.trace_to_jaxpr"),
+        (compat.forget_lowerings, "interpreters.pxla._dce_jaxpr"),
+    ],
+)
+def test_a_private_name_that_is_gone_is_named(function, path, monkeypatch):
+    function()
+    monkeypatch.delattr(f"jax._src.{path}")
+    with pytest.raises(RuntimeError, match=f"{CHANGED}.*{path}"):
+        function()
 
 
 def test_an_unknown_count_of_devices_is_not_taken_for_one():
