@@ -20,8 +20,8 @@ from ooc.eager import lazy_index
 from ooc.graph import Node
 from ooc.interop import display
 from ooc.interop.to_dask import to_dask
-from ooc.jobs import compute as jobs
 from ooc.jobs.batches import batches
+from ooc.jobs.compute import compute, persist
 from ooc.jobs.store import store_one
 from ooc.jobs.to_jax import to_jax
 from ooc.ops import elementwise
@@ -259,7 +259,7 @@ class Array:
             >>> (ooc.arange(3) * 2).compute(memory="1MB")
             array([0, 2, 4])
         """
-        return jobs.compute([self._node], resolve(options))[0]
+        return compute([self._node], resolve(options))[0]
 
     def persist(self, **options: Any) -> Array:
         """The same values, computed now and kept in memory or in `scratch` while they are in use.
@@ -272,7 +272,7 @@ class Array:
             >>> int(squares.sum()), int(squares.max())
             (14, 9)
         """
-        return Array(jobs.persist([self._node], resolve(options))[0], _weak=self._weak)
+        return Array(persist([self._node], resolve(options))[0], _weak=self._weak)
 
     def store(
         self,

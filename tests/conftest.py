@@ -1,5 +1,6 @@
 """Fixtures for all tests: arrays stored in a chosen layout, and the shared data."""
 
+import collections
 import itertools
 import os
 import signal
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 import ooc
+from ooc.scheduler.runtime import compiler
 from tests.support.folders import ROOT, SHARED
 from tests.support.s3_service import bucket, service  # noqa: F401
 
@@ -68,3 +70,9 @@ def shared_data():
     if not (SHARED / "data").is_dir():
         pytest.skip("the real data sets are not at ../shared/data")
     return SHARED / "data"
+
+
+@pytest.fixture
+def nothing_compiled(monkeypatch):
+    """For a test that counts on a compilation, which an earlier test might have made."""
+    monkeypatch.setattr(compiler.KERNELS, "_kernels", collections.OrderedDict())

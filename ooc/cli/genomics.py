@@ -6,6 +6,7 @@ They import `ooc.genomics` when they run, so that `ooc --help` loads neither JAX
 import argparse
 import functools
 import importlib
+import os
 import re
 import sys
 import warnings
@@ -13,7 +14,8 @@ from collections.abc import Callable
 from typing import Any
 
 import ooc
-from ooc.blocks.io import durable
+from ooc.blocks.io import durable, space
+from ooc.blocks.transactions import commit
 from ooc.cli.printing import Facts
 
 
@@ -88,12 +90,18 @@ def _finish(args: argparse.Namespace, gt: Any, paths: list[str], writers: list[A
 
 def _grm(args: argparse.Namespace) -> Facts:
     gt, paths = _start(args, "rel.bin", "rel.id")
+    # The file, and the store that it is copied from.
+    folder = os.path.dirname(os.path.realpath(paths[0]))
+    need = space.Need(folder, repr(paths[0]), 2 * 4 * gt.shape[0] ** 2, 2)
+    space.require_space([need.less([commit.work_folder(f"{os.path.realpath(paths[0])}.work.zarr")])])
     matrix, ids = ooc.genomics.grm(gt, **_settings(args)), gt.samples.filter(["FID", "IID"])
     # PLINK's file has no room for a checkpoint, so the long job goes to a store, which resumes.
     work = f"{paths[0]}.work.zarr"
     stored = matrix.astype("float32").store(work, overwrite=True, **_options(args))
     try:
-        return _finish(args, gt, paths, [_reports().square(stored, _options(args)), _reports().table(ids)])
+        return _finish(
+            args, gt, paths, [_reports().square(stored, _options(args)), _reports().tab_separated(ids)]
+        )
     finally:
         durable.remove(work)
 
@@ -103,14 +111,14 @@ def _pca(args: argparse.Namespace) -> Facts:
     found = ooc.genomics.pca(gt, args.components, **_settings(args))
     vectors = found.samples.assign(**{f"PC{i}": column for i, column in enumerate(found.vectors.T, 1)})
     values = "".join(f"{value:g}\n" for value in found.values).encode()
-    writers = [_reports().table(vectors), lambda file: file.write(values)]
+    writers = [_reports().tab_separated(vectors), lambda file: file.write(values)]
     return _finish(args, gt, paths, writers, eigenvalues=[float(line) for line in values.split()])
 
 
 def _score(args: argparse.Namespace) -> Facts:
     gt, paths = _start(args, "sscore")
     scores = ooc.genomics.score(gt, args.weights, **_settings(args))
-    return _finish(args, gt, paths, [_reports().table(scores, missing="nan")], **scores.attrs)
+    return _finish(args, gt, paths, [_reports().tab_separated(scores, missing="nan")], **scores.attrs)
 
 
 def _gwas(args: argparse.Namespace) -> Facts:
@@ -121,7 +129,9 @@ def _gwas(args: argparse.Namespace) -> Facts:
         raise ValueError(f"Two phenotypes of {args.pheno!r} would get the same file name. Rename one.")
     _reports().check_targets(paths, args.overwrite)
     results = ooc.genomics.gwas(gt, args.pheno, args.covar, **_settings(args))
-    return _finish(args, gt, paths, [_reports().table(results[name]) for name in names], phenotypes=names)
+    return _finish(
+        args, gt, paths, [_reports().tab_separated(results[name]) for name in names], phenotypes=names
+    )
 
 
 def _file_name(phenotype: str) -> str:

@@ -16,7 +16,7 @@ from scipy import special
 import ooc
 from ooc.genomics.genotypes import Genotypes, check, float_type
 from ooc.genomics.io.phenotypes import read_samples
-from ooc.genomics.io.tables import TableLike
+from ooc.genomics.io.text_tables import TableLike
 from ooc.genomics.results import row_batches
 from ooc.namespace.loops import ArrayRunner
 

@@ -11,7 +11,7 @@ import ooc
 from ooc.array import Array
 from ooc.genomics.genotypes import Genotypes, check, float_type, sample_ids, taken
 from ooc.genomics.io.matching import match, named_by
-from ooc.genomics.io.tables import TableLike
+from ooc.genomics.io.text_tables import TableLike
 from ooc.genomics.relationship import relationship, scaled, scaling_frequency, shared_calls
 from ooc.genomics.results import collected
 from ooc.linalg.operands import runner_for

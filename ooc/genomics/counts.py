@@ -7,9 +7,9 @@ import pandas as pd
 
 import ooc
 from ooc.genomics.genotypes import Counts, Genotypes, check, founders, sample_ids
-from ooc.genomics.io import tables
+from ooc.genomics.io import text_tables
 from ooc.genomics.io.matching import Named, match, upper
-from ooc.genomics.io.tables import TableLike
+from ooc.genomics.io.text_tables import TableLike
 from ooc.genomics.results import collected
 from ooc.namespace.loops import ArrayRunner
 
@@ -111,7 +111,9 @@ def alt_frequency(
 
 def _looked_up(gt: Genotypes, freq: TableLike, among: np.ndarray) -> np.ndarray:
     keys = ("id", "ref", "alt", "altfreqs")
-    with tables.opened(freq, "freq", lambda found: found.issuperset(keys), _FREQUENCY_COLUMNS, "") as table:
+    with text_tables.opened(
+        freq, "freq", lambda found: found.issuperset(keys), _FREQUENCY_COLUMNS, ""
+    ) as table:
         *texts, number = (table.keys.index(key) for key in keys)
         rows = table.read(texts, [number])
     (ids, ref, alt), values = rows.texts.values(), rows.numbers[:, 0]

@@ -11,7 +11,7 @@ import ooc
 from ooc.array import Array
 from ooc.genomics.counts import alt_frequency, counted
 from ooc.genomics.genotypes import Genotypes, check, float_type, founders, taken
-from ooc.genomics.io.tables import TableLike
+from ooc.genomics.io.text_tables import TableLike
 from ooc.genomics.results import row_batches
 from ooc.namespace.loops import ArrayRunner
 

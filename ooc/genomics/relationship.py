@@ -10,7 +10,7 @@ import ooc
 from ooc.array import Array
 from ooc.genomics.counts import alt_frequency, counted
 from ooc.genomics.genotypes import Genotypes, float_type
-from ooc.genomics.io.tables import TableLike
+from ooc.genomics.io.text_tables import TableLike
 from ooc.namespace.loops import ArrayRunner
 
 

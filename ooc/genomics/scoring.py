@@ -12,7 +12,7 @@ from ooc.array import Array
 from ooc.genomics.counts import alt_frequency
 from ooc.genomics.genotypes import Genotypes, check, float_type, sample_ids, taken
 from ooc.genomics.io.matching import Match, Named, match
-from ooc.genomics.io.tables import TableLike
+from ooc.genomics.io.text_tables import TableLike
 from ooc.genomics.io.weights import Weights, read_weights
 from ooc.genomics.results import collected
 from ooc.namespace.loops import ArrayRunner

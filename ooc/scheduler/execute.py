@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import itertools
 import logging
 import time
@@ -111,8 +110,6 @@ class _Execution:
         sinks: dict[int, Sink] = {**self._sinks, **self._in_memory}
         bound = stage.bound({slot: sinks[slot].reader() for slot in stage.needs})
         self.executor.run(bound, [sinks[slot] for slot in stage.slots], plan.machine, skip, partial, self)
-        # JAX lets go of the host buffers that it borrowed only at a collection, of any generation.
-        gc.collect(0)
         if stage.tiling.memory >= _TRIMMED_BYTES:
             platforms.return_freed_memory()
         if stage.tiling.parts > 1:

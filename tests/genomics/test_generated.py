@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.util
+import os
 import re
 import subprocess
 import sys
@@ -14,7 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import stats
 
 import ooc
-from ooc import genomics
+from ooc import cli, genomics
 from ooc.blocks.workspaces import checkpoints
 from ooc.cli.genomics import add_commands
 from ooc.genomics.io import reports
@@ -244,6 +245,15 @@ def test_the_commands_write_plinks_formats(prefix, tmp_path):
     assert_allclose(plink_table(f"{out}.a_b.glm.linear")["P"][0], fit.pvalue, 6e-6)
     with pytest.raises(FileExistsError, match="--overwrite"):
         run_command("gwas", *common, "--pheno", tmp_path / "y")
+
+
+def test_the_grm_command_needs_room_for_its_file_and_its_store(prefix, tmp_path, monkeypatch, capsys):
+    blocks = 6 * ooc.genomics.open(prefix).shape[0] ** 2
+    disk = os.statvfs_result((1, 1, 10**9, blocks, blocks, 10**6, 10**6, 10**6, 0, 255))
+    monkeypatch.setattr(os, "statvfs", lambda path: disk)
+    monkeypatch.setattr(ooc.genomics, "grm", lambda *_, **__: pytest.fail("The work began."))
+    assert cli.main(["grm", str(prefix), "--out", str(tmp_path / "out")]) != 0
+    assert "out.rel.bin" in capsys.readouterr().err
 
 
 def test_an_interrupted_grm_command_resumes(prefix, tmp_path, monkeypatch, caplog):

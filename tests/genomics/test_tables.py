@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from ooc import genomics
 from ooc.genomics.counts import alt_frequency
-from ooc.genomics.io import tables
+from ooc.genomics.io import text_tables
 from ooc.genomics.io.phenotypes import read_samples
 from ooc.genomics.io.weights import read_weights
 from tests.support.genotype_data import write_bed
@@ -78,7 +78,7 @@ def saved(tmp_path):
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_values(form, gt, saved, monkeypatch):
-    monkeypatch.setattr(tables, "_BATCH_CHARACTERS", 5)
+    monkeypatch.setattr(text_tables, "_BATCH_CHARACTERS", 5)
     assert_array_equal(read_samples(saved(FORMS[form](PHENO)), gt, "pheno"), VALUES)
     weights = read_weights(saved(FORMS[form](WEIGHTS)), "weights", np.float64)
     assert (list(weights.named.ids), list(weights.named.alleles)) == (["007", "rs2"], ["A", "G"])

@@ -15,18 +15,20 @@ import pytest
 
 import ooc
 from ooc import graph
-from ooc.jobs import compute as jobs
+from ooc.jobs import compute
 from tests.support.folders import ROOT
 from tests.support.numpy_oracle import assert_computes_to, assert_same
 
 VALUES = np.arange(12.0).reshape(3, 4)
-COMPUTE = jobs.compute
+# Every job that gives values on the host goes through one of these.
+JOBS = {name: getattr(compute, name) for name in ("_compute", "_read")}
 
 
 @pytest.fixture
 def unreadable(monkeypatch):
     """An array that no job may be run on."""
-    monkeypatch.setattr(jobs, "compute", lambda *_: pytest.fail("The array was computed."))
+    for name in JOBS:
+        monkeypatch.setattr(compute, name, lambda *_: pytest.fail("The array was computed."))
     return ooc.asarray(VALUES)
 
 
@@ -182,7 +184,8 @@ def test_xarray_stays_lazy(xarray, unreadable, monkeypatch, expression):
     got = eval(expression, globals(), {"xr": xarray, "a": xarray.DataArray(unreadable, dims=("i", "j"))})
     assert isinstance(got.data, ooc.Array)
     assert "ooc.Array" in repr(got) and "ooc.Array" in got._repr_html_()
-    monkeypatch.setattr(jobs, "compute", COMPUTE)
+    for name, job in JOBS.items():
+        monkeypatch.setattr(compute, name, job)
     xarray.testing.assert_allclose(got.compute(), want)
     assert_same(got.to_numpy(), want.values, 1e-14)
 

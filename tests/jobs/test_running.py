@@ -102,7 +102,7 @@ def test_batches_compute_what_they_share_once(x, monkeypatch):
     np.testing.assert_array_equal(np.concatenate(batches), X - X.max(0))
 
 
-def test_ragged_edges_and_new_scalars_compile_nothing_more(tmp_path):
+def test_ragged_edges_and_new_scalars_compile_nothing_more(tmp_path, nothing_compiled):
     a = whole_numbers((53, 47))
     x = stored(tmp_path / "a", a, (8, 8))
     with compilations() as first:

@@ -78,13 +78,16 @@ def test_uploads_are_retried_and_metadata_goes_last(bucket, service):
 
 def test_slow_requests_overlap(bucket, service):
     waiting, most, lock = [], {"GET": 0, "PUT": 0}, threading.Lock()
+    overlapped = {method: threading.Event() for method in most}
 
     def delay(method, path):
         if "/c/" in path and method in most:
             with lock:
                 waiting.append(path)
                 most[method] = max(most[method], len(waiting))
-            time.sleep(0.2)
+                if len(waiting) > 1:
+                    overlapped[method].set()
+            overlapped[method].wait(10)
             with lock:
                 waiting.remove(path)
 

@@ -241,7 +241,7 @@ def _child(job, folder, kind, count, action, exchange):
     except KeyboardInterrupt:
         # The signal may have cut short the wait for a thread that had already been told to end.
         for thread in threading.enumerate()[1:]:
-            thread.join(0.5)
+            thread.join(30)
         return INTERRUPTED if threading.active_count() == 1 else 2
     except BaseException:
         traceback.print_exc()

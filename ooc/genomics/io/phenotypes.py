@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ooc.genomics.genotypes import Genotypes
-from ooc.genomics.io import tables
-from ooc.genomics.io.tables import Numbers, Rows, TableLike, TextTable
+from ooc.genomics.io import text_tables
 from ooc.genomics.io.text import MISSING
+from ooc.genomics.io.text_tables import Numbers, Rows, TableLike, TextTable
 
 _IID = ("iid", "individualid", "sampleid", "sample", "individual", "id", "eid", "subjectid", "subject")
 _FID = ("fid", "familyid", "family")
@@ -19,7 +19,9 @@ _PLINK_MISSING = -9
 
 
 def _opened(source: TableLike, what: str) -> AbstractContextManager[TextTable]:
-    return tables.opened(source, what, lambda keys: not keys.isdisjoint(_IID), ("FID", "IID"), what.upper())
+    return text_tables.opened(
+        source, what, lambda keys: not keys.isdisjoint(_IID), ("FID", "IID"), what.upper()
+    )
 
 
 def _value_columns(table: TextTable) -> list[int]:
@@ -70,7 +72,7 @@ def read_samples(source: TableLike, gt: Genotypes, what: str, *, categories: boo
 
 def _indicators(name: str, cells: np.ndarray, found: np.ndarray) -> dict[str, np.ndarray] | None:
     words = [word for word in pd.unique(cells) if word.lower() not in MISSING and word != str(_PLINK_MISSING)]
-    if not tables.are_words(words):
+    if not text_tables.are_words(words):
         return None
     values = pd.Series(cells[found]).where((found >= 0) & pd.Series(cells[found]).isin(words))
     levels = list(values.value_counts().index)

@@ -43,19 +43,21 @@ def write_files(writers: Mapping[str, Writer], overwrite: bool) -> list[str]:
                 write(file)
         durable.sync_paths(drafts)
         check_targets(writers, overwrite)
-        # The files belong together, so a kill between two moves must not leave an old one beside a new.
-        for target in targets[1:]:
-            durable.remove(target)
-        for draft, target in zip(drafts, targets, strict=True):
-            os.replace(draft, target)
-        durable.sync_paths(list({os.path.dirname(target) for target in targets}))
-    finally:
+    except BaseException:
         for draft in drafts:
             durable.remove(draft)
+        raise
+    # The files belong together, so a kill between two moves must not leave an old one beside a new. From here
+    # on the drafts may be the only copy, so a failure leaves them, and its error names the one at fault.
+    for target in targets[1:]:
+        durable.remove(target)
+    for draft, target in zip(drafts, targets, strict=True):
+        os.replace(draft, target)
+    durable.sync_paths(list({os.path.dirname(target) for target in targets}))
     return list(writers)
 
 
-def table(frame: pd.DataFrame, *, header: bool = True, missing: str = "NA") -> Writer:
+def tab_separated(frame: pd.DataFrame, *, header: bool = True, missing: str = "NA") -> Writer:
     """Tab-separated text, with PLINK's six significant digits."""
 
     def fields(column: pd.Series) -> list[str]:

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
-from ooc.genomics.io import tables
+from ooc.genomics.io import text_tables
 from ooc.genomics.io.matching import Named, sites
-from ooc.genomics.io.tables import Rows, TableLike, TextTable
 from ooc.genomics.io.text import MISSING
+from ooc.genomics.io.text_tables import Rows, TableLike, TextTable
 
 _ID = ("id", "rsid", "snp", "snpid", "variantid", "variant", "markername", "marker")
 _ALLELE = ("effectallele", "allele", "a1", "ea", "allele1", "riskallele", "alt")
@@ -47,7 +47,7 @@ def _has_keys(keys: set[str]) -> bool:
 
 def read_weights(source: TableLike, what: str, dtype: DTypeLike | None) -> Weights:
     """The table's variants and, unless `dtype` is None, its weights."""
-    with tables.opened(source, what, _has_keys, ("ID", "ALLELE"), "SCORE") as table:
+    with text_tables.opened(source, what, _has_keys, ("ID", "ALLELE"), "SCORE") as table:
         groups = (_ID, ["hmrsid"], _ALLELE, ["otherallele"], _CHROM, _POS, *([key] for key in _NOT_ADDITIVE))
         columns = [table.find(spellings) for spellings in groups]
         scores = {} if dtype is None else _score_columns(table)

@@ -21,8 +21,8 @@ from ooc.work import Work
 
 # Positions are int64, and sorting and splitting them takes several copies.
 _BYTES_PER_POSITION = 56
-# Gaps count only in chunks of this size or more. Reading a smaller one is all overhead, whatever its bytes.
-_CHUNK_WITH_GAPS = 2**16
+# Gaps count only for tiles of this size or more. Reading a smaller one is all overhead, whatever its bytes.
+_TILE_WITH_GAPS = 2**16
 # The pattern in which tiles cut chunks is worked out for this many of either, which stand for the rest.
 _MOST_PIECES = 1024
 
@@ -254,7 +254,7 @@ def _with_gaps(layout: Layout, itemsize: int, spans: list[_Span]) -> float:
 
     The first 1100 columns of a file with 2048 float32 to a row leave gaps of 3792 bytes, so all is read.
     """
-    if math.prod(layout.chunk) * itemsize < _CHUNK_WITH_GAPS:
+    if math.prod(span.tile for span in spans) * itemsize < _TILE_WITH_GAPS:
         return 1
     stride, max_gap = itemsize, (RemoteBlob if layout.latency else Blob).max_gap
     for axis in range(len(spans) - 1, 0, -1):

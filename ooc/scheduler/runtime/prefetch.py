@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import mmap
+import time
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -30,6 +33,8 @@ _ALIGNMENT = 64
 _OWN_MAPPING_BYTES = 2**21
 # Filling a buffer up to this size costs next to nothing.
 _POISONED_BYTES = 2**18
+# The first is nearly always enough. The others are for a busy machine.
+_PAUSES = (1e-4, 1e-3, 0.01, 0.1, 0.5)
 
 
 def new_buffer(shape: Shape, dtype: np.dtype) -> np.ndarray:
@@ -124,6 +129,7 @@ class Prefetcher:
     ) -> None:
         """`submit` says how to run the reads of a node's tiles: in a thread, or at once."""
         self._device, self._submit = device, submit
+        self._buffers: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
         tiling, shelves = stage.tiling, dict[tuple, _Shelf]()
         keeps = iter(zip(tiling.kept, tiling.host_kept, strict=True))
         self._feeds: list[list[_Feed]] = []
@@ -152,6 +158,19 @@ class Prefetcher:
                 keeper.tiles.clear()
                 keeper.shelf.free.clear()
 
+    def await_buffers(self) -> None:
+        """After `close`, wait until JAX has given back the buffers that the last kernels borrowed.
+
+        It does so a moment after a kernel has finished, and only when Python next collects garbage, of any
+        generation. The next stage's buffers would otherwise come on top of these.
+        """
+        gc.collect(0)
+        for pause in _PAUSES:
+            if not self._buffers:
+                return
+            time.sleep(pause)
+            gc.collect(0)
+
     def abstract_tiles(self, phase: int) -> list[jax.ShapeDtypeStruct]:
         sharding = jax.sharding.make_single_device_sharding(self._device)
         return [
@@ -179,6 +198,7 @@ class Prefetcher:
         def read(keeper: _Keeper) -> LoadedTile:
             free, submit = keeper.shelf.free, self._submit(feed.node, feed.shape)
             buffer = free.pop() if free else new_buffer(feed.shape, feed.node.dtype)
+            self._buffers[id(buffer)] = buffer
             return LoadedTile(keeper.shelf, submit(self._read, feed, origin, buffer), buffer)
 
         def transfer() -> LoadedTile:

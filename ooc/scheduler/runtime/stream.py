@@ -142,9 +142,13 @@ class Stream:
         return self
 
     def __exit__(self, *error: object) -> None:
+        prefetcher = self._prefetcher
         with self._cleanup:
             if error[0] is None:
                 self.drain()
+        # After an error, its traceback holds tiles.
+        if error[0] is None:
+            prefetcher.await_buffers()
 
     def _free(self) -> None:
         self._prefetcher.close()
