@@ -9,7 +9,7 @@ import ooc
 from ooc.ops import traces
 
 
-@pytest.mark.parametrize("apply", [ooc.jit(jnp.sinh), lambda x: ooc.map_tiles(jnp.sinh, x)])
+@pytest.mark.parametrize("apply", [ooc.jit(jnp.sinh), lambda x: ooc.map_tiles(jnp.cosh, x)])
 def test_traces_of_old_shapes_are_dropped(apply, monkeypatch):
     monkeypatch.setattr(traces, "_TRACES_BETWEEN_CLEARINGS", 2)
 
