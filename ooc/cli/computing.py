@@ -42,6 +42,9 @@ def add_commands(subparsers: Any, common: argparse.ArgumentParser) -> None:
         result.add_argument("--chunks", type=_sides, metavar="SIDES", help="such as 1024,1024")
         result.add_argument("--shards", type=_sides, metavar="SIDES", help="multiples of the chunks' sides")
         result.add_argument("--compressor", metavar="NAME", help="zstd, blosc, gzip, lz4 or none (default)")
+        result.add_argument(
+            "--dimension-names", type=_names, metavar="NAMES", help="one for each axis, such as time,place"
+        )
 
 
 def _dtype(text: str) -> np.dtype:
@@ -59,6 +62,10 @@ def _sides(text: str) -> int | tuple[int, ...]:
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 1024,1024") from None
     return sides[0] if len(sides) == 1 else sides
+
+
+def _names(text: str) -> list[str | None]:
+    return [name.strip() or None for name in text.split(",")]
 
 
 def _matmul(args: argparse.Namespace) -> Facts:
@@ -98,5 +105,5 @@ def _store(x: ooc.Array, args: argparse.Namespace) -> Facts:
         # Imported now, because the planner brings JAX with it.
         return facts | importlib.import_module("ooc.cli.explaining").explain(x, args.out, **layout)
     start = time.perf_counter()
-    stored = x.store(args.out, overwrite=args.overwrite, **layout)
+    stored = x.store(args.out, overwrite=args.overwrite, dimension_names=args.dimension_names, **layout)
     return facts | {"chunks": stored.chunks, "seconds": round(time.perf_counter() - start, 3)}

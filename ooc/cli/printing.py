@@ -21,6 +21,7 @@ _AS_FLAGS = (
     (r"overwrite=True", "--overwrite"),
     (r"""(memory|device|executor|scratch|compressor|key)=(["'])(.*?)\2""", r"--\1 \3"),
     (r"(chunks|shards|scratch|executor|key)=(?=[\s:.,]|$)", r"--\1"),
+    (r"dimension_names=", "--dimension-names "),
     (r"pass shape= and dtype=", "use ooc.open(path, shape=, dtype=) in Python"),
 )
 

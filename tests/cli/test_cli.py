@@ -104,6 +104,14 @@ def test_convert_sets_layout_and_type_and_replaces_only_when_told(facts, refusal
     np.testing.assert_array_equal(zarr.open_array("c.zarr")[...], B, strict=True)
 
 
+def test_dimension_names(facts, refusal):
+    facts("convert a.npy c.zarr --dimension-names time,place")
+    assert zarr.open_array("c.zarr").metadata.dimension_names == ("time", "place")
+    facts("matmul a.npy b.zarr d.zarr --dimension-names ,place")
+    assert zarr.open_array("d.zarr").metadata.dimension_names == (None, "place")
+    assert "--dimension-names" in refusal("convert a.npy e.zarr --dimension-names time")
+
+
 def test_convert_keeps_imaginary_parts(refusal):
     np.save("z.npy", A * 1j)
     assert "imaginary" in refusal("convert z.npy c.zarr --dtype float32")
