@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import errno
 import math
+import os
 import weakref
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -234,10 +235,21 @@ def _in_turn(make: Callable[[Box], T], boxes: Iterator[Box]) -> Generator[T, Non
 
 
 def _one_ahead(make: Callable[[Box], T], boxes: Iterator[Box]) -> Generator[T, None, None]:
+    process = os.getpid()
+
+    def result_of(future: Future[T]) -> T:
+        # A fork copies the future but not the thread that would finish it.
+        if os.getpid() != process:
+            raise RuntimeError(
+                "This loop began before the process was forked, and the thread that reads ahead for it "
+                'stayed in the parent. Start the process with the "spawn" method, and begin the loop there.'
+            )
+        return future.result()
+
     with ThreadPoolExecutor(1, "ooc-slabs") as pool:
         coming = pool.submit(make, next(boxes))
         for box in boxes:
-            result = coming.result()
+            result = result_of(coming)
             coming = pool.submit(make, box)
             yield result
-        yield coming.result()
+        yield result_of(coming)

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Sharding, make_single_device_sharding
 
-from ooc import graph, jax_state
+from ooc import forks, graph, jax_state
 from ooc.blocks.adapters.wrap import wrap
 from ooc.blocks.boxes import Shape, box_at
 from ooc.blocks.memory import MemoryReader
@@ -89,6 +89,8 @@ class _DeviceShard(Sink):
 
 
 def to_jax(node: Node, device: Any, options: Options) -> jax.Array:
+    # Shards on a device are filled by kernels of their own, before any stage runs.
+    forks.require_own_runtime()
     sharding, options = placement(node, device, options)
     return replanning(functools.partial(_sharded, node, sharding), options)
 

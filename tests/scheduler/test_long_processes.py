@@ -17,11 +17,15 @@ import numpy as np, ooc
 
 def job(key):
     x = ooc.asarray(np.ones((300, 300), "f4"))
+    if key == "batches":
+        return sum(np.asarray(batch).sum() for batch in begun)
+    if key == "shards":
+        return np.asarray(x.to_jax(device_memory="10MB")).sum()
     return x[0, :2].compute().sum() if key == "read" else (x @ x).sum().compute()
 
 exec(sys.argv[1])
 with multiprocessing.get_context("fork").Pool(1) as pool:
-    for key in ("read", "product"):
+    for key in sys.argv[2:]:
         try:
             print(float(pool.apply_async(job, [key]).get(120)))
         except RuntimeError as error:
@@ -55,8 +59,21 @@ def test_a_thousand_jobs_of_differing_shapes():
     ],
 )
 def test_a_fork_after_jax_has_started_is_an_error_and_not_a_hang(before, outcome):
-    done = subprocess.run([sys.executable, "-c", FORKING, before], env=ON_CPU, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    read, product = done.stdout.splitlines()
+    read, product = in_a_fork(before, "read", "product")
     assert read == "2.0"
     assert outcome in product
+
+
+def test_a_fork_cannot_carry_on_with_batches_or_fill_a_device():
+    before = "begun = ooc.asarray(np.ones((300, 300), 'f4')).batches(5, memory='100kB'); next(begun)"
+    batches, shards = in_a_fork(before, "batches", "shards")
+    assert '"spawn"' in batches and '"spawn"' in shards
+
+
+def in_a_fork(before, *jobs):
+    """What each of `jobs` gives or raises in a process that is forked after the statement `before`."""
+    done = subprocess.run(
+        [sys.executable, "-c", FORKING, before, *jobs], env=ON_CPU, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()

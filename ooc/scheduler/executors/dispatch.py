@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ooc import forks
 from ooc.blocks.boxes import Shape
 from ooc.blocks.sink import Sink
 from ooc.kernel import numpy_semantics
@@ -209,6 +210,8 @@ class Dealer:
         return outcome
 
     def _combine(self, partial: Partial, later: Partial) -> None:
+        # With a cluster, these are the only kernels that run in this process.
+        forks.require_own_runtime()
         variant = compiler.Variant(self._stage.tiling.tile, host_device(), self._machine.precision)
         with numpy_semantics(), jax.default_device(variant.device):
             for key, leaves in later.items():
