@@ -32,7 +32,8 @@ def difference(
 ) -> str | None:
     """Why two identities are not the same job, if they are not. `nodes` are the present one's."""
     if earlier["expression"] != present["expression"]:
-        return "the expression has changed"
+        # The digest covers the kernels' names and fields, which belong to the release.
+        return "the expression has changed, or another release of ooc built it from other kernels"
     for reader, before, now in zip(graph.readers(nodes), earlier["inputs"], present["inputs"], strict=True):
         if before != now:
             return f"an input has changed: {reader.name if reader.shape else 'a scalar in the expression'}"

@@ -166,13 +166,16 @@ class _StoreJob:
         fresh, names = self.plan, ", ".join(repr(target.name) for target in self.targets)
         try:
             earlier = journal.earlier_job()
+            if "decisions" not in earlier:
+                # That release digested expressions in another way, so its identity cannot be compared.
+                raise CannotRestoreError("it was left by a release of ooc that did not record its plan")
             reason = (
                 identity
                 if isinstance(identity, str)
                 else difference(earlier["identity"], identity, self.nodes)
             )
             if reason is None:
-                self.plan = plan_from(earlier.get("decisions", {}), self.nodes, self.outputs, fresh.machine)
+                self.plan = plan_from(earlier["decisions"], self.nodes, self.outputs, fresh.machine)
                 sinks, start = journal.resume(self._sinks)
                 _log.info("Resuming %s at stage %d, after %d tasks.", names, start.stage + 1, start.tasks)
                 return sinks, start

@@ -160,11 +160,12 @@ def test_a_state_that_has_changed_its_meaning_is_not_carried_on(tmp_path, monkey
 
 
 def test_a_checkpoint_without_decisions_is_not_carried_on(tmp_path, caplog):
-    """As the first release wrote them."""
+    """As the first release wrote them, which also gave the same expression another digest."""
     interrupt(double, tmp_path / "y.zarr")
     path = str(tmp_path / ".y.zarr.ooc-work/checkpoint")
     facts = checkpoints.read_facts(path)
     del facts["job"]["decisions"]
+    facts["job"]["identity"]["expression"] = "0" * 64
     checkpoints.write_checkpoint(path, facts, {})
     result, read = run(double, tmp_path / "y.zarr")
     assert read == X.size and "left by a release of ooc" in caplog.text
