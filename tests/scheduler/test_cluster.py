@@ -32,7 +32,7 @@ ROWS = np.arange(512 * 16, dtype=np.float64).reshape(512, 16)
 
 
 @pytest.fixture(scope="module")
-def client():
+def cluster_client():
     with (
         distributed.LocalCluster(
             n_workers=2,
@@ -46,6 +46,13 @@ def client():
         distributed.Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+@pytest.fixture
+def client(cluster_client):
+    """With both workers there, even if the test before killed one."""
+    cluster_client.wait_for_workers(2, timeout=120)
+    return cluster_client
 
 
 def store_rows(x, path, client, **options):
@@ -99,11 +106,18 @@ def test_a_small_result_is_split_for_the_workers_and_has_the_same_bits_whoever_i
     np.testing.assert_allclose(results[0], TALL.sum())
 
 
+async def stealing(action, dask_scheduler):
+    await getattr(dask_scheduler.extensions["stealing"], action)()
+
+
 def test_each_worker_runs_one_batch_at_a_time_and_gets_an_operand_once(client, tmp_path):
     client.run(probes.watch_streams, str(tmp_path / "streams"))
+    # Dask could otherwise take every batch from a worker that a busy machine starves.
+    client.run_on_scheduler(stealing, "stop")
     try:
         store_rows(probed(ROWS, tmp_path / "log", pause=0.005), tmp_path / "c.zarr", client)
     finally:
+        client.run_on_scheduler(stealing, "start")
         client.run(probes.watch_streams, None)
     events = notes(tmp_path / "streams")
     workers = {pid for pid, _ in events}
