@@ -9,14 +9,10 @@ import ooc
 from ooc.ops import traces
 
 
-@pytest.mark.parametrize("apply", [ooc.jit(jnp.sinh), lambda x: ooc.map_tiles(jnp.cosh, x)])
+@pytest.mark.parametrize("apply", [lambda f, x: ooc.jit(f)(x), ooc.map_tiles])
 def test_traces_of_old_shapes_are_dropped(apply, monkeypatch):
-    monkeypatch.setattr(traces, "_TRACES_BETWEEN_CLEARINGS", 2)
-
-    def stored_after(lengths):
-        for length in lengths:
-            apply(ooc.ones(length, np.float32))
-        return len(partial_eval.trace_to_jaxpr.cache_keys())
-
-    before = stored_after(range(1000, 1002))
-    assert stored_after(range(2000, 2012)) < before + 6
+    monkeypatch.setattr(traces, "_TRACES_BETWEEN_CLEARINGS", 4)
+    for length in range(1000, 1012):
+        apply(jnp.sinh, ooc.ones(length, np.float32))
+    functions = [key[0]() for key in partial_eval.trace_to_jaxpr.cache_keys()]
+    assert sum(getattr(function, "__name__", "") == "sinh" for function in functions) <= 4
