@@ -13,6 +13,6 @@ from ooc.ops import traces
 def test_traces_of_old_shapes_are_dropped(apply, monkeypatch):
     monkeypatch.setattr(traces, "_TRACES_BETWEEN_CLEARINGS", 4)
     for length in range(1000, 1012):
-        apply(jnp.sinh, ooc.ones(length, np.float32))
+        apply(lambda x: jnp.sinh(x), ooc.ones(length, np.float32))
     functions = [key[0]() for key in partial_eval.trace_to_jaxpr.cache_keys()]
     assert sum(getattr(function, "__name__", "") == "sinh" for function in functions) <= 4
