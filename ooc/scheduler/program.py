@@ -67,6 +67,14 @@ class Call:
             self.labels, self.operand_dtypes, own, self.ndim, self.scanned, platform, precision, padded
         )
 
+    def routed(self, sizes: Shape, machine: Machine, beside_other_folds: bool) -> Call:
+        """The call with its kernel's route chosen for tiles of that size."""
+        tile = self.tile(sizes, machine.platform, machine.precision)
+        # A library that is called from Python keeps its own threads spinning between calls. They would take
+        # the cores from XLA's work on any other fold of the same step (benchmark: grm).
+        kernel = self.kernel.routed(tile, machine.features, may_call_python=not beside_other_folds)
+        return self if kernel is self.kernel else replace(self, kernel=kernel, route=kernel.name)
+
 
 @dataclass(frozen=True)
 class Write:
@@ -116,33 +124,18 @@ class Program:
         children = (self.phases[child] for child in phase.children)
         return [call for child in children if not child.is_carry for call in child.stateful]
 
-    def routed_kernel(self, phase: Phase, call: Call, tile: Tile, machine: Machine) -> Kernel:
-        """The kernel of a `call` that runs in `phase`, with its route chosen."""
-        # A library that is called from Python keeps its own threads spinning between calls. They would take
-        # the cores from XLA's work on any other fold of the same step (benchmark: grm).
-        folds = self.folds_fed_by(phase)
-        return call.kernel.routed(tile, machine.features, may_call_python=len(folds) < 2 or call not in folds)
-
     def routed(self, sizes: Shape, machine: Machine) -> Program:
         """The program with the route of every kernel chosen for tiles of that size."""
 
-        def with_routes(phase: Phase, calls: Sequence[Call]) -> tuple[Call, ...]:
-            tiles = (call.tile(sizes, machine.platform, machine.precision) for call in calls)
-            kernels = (self.routed_kernel(phase, *pair, machine) for pair in zip(calls, tiles, strict=True))
-            return tuple(
-                call if kernel is call.kernel else replace(call, kernel=kernel, route=kernel.name)
-                for call, kernel in zip(calls, kernels, strict=True)
+        def with_routes(phase: Phase) -> Phase:
+            shared = phase.parent is not None and len(self.folds_fed_by(self.phases[phase.parent])) > 1
+            return replace(
+                phase,
+                calls=tuple(call.routed(sizes, machine, False) for call in phase.calls),
+                stateful=tuple(call.routed(sizes, machine, shared) for call in phase.stateful),
             )
 
-        phases = (
-            replace(
-                phase,
-                calls=with_routes(phase, phase.calls),
-                stateful=with_routes(self.phases[phase.parent or 0], phase.stateful),
-            )
-            for phase in self.phases
-        )
-        return replace(self, phases=tuple(phases))
+        return replace(self, phases=tuple(map(with_routes, self.phases)))
 
     def keeps_both_triangles(self, phase: Phase) -> bool:
         """Whether `phase` folds a symmetric result further, with a state for each tile and its opposite."""

@@ -219,8 +219,9 @@ def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tu
             continue
         own = call.tile(tile, machine.platform, machine.precision)
         spans.append(call.binding[: call.ndim])
-        kernel = program.routed_kernel(phase, call, own, machine)
-        skips = number >= len(phase.calls) and isinstance(kernel, Fold) and kernel.skips_padding
+        has_state = number >= len(phase.calls)
+        kernel = call.routed(tile, machine, has_state and len(folds) > 1).kernel
+        skips = has_state and isinstance(kernel, Fold) and kernel.skips_padding
         seconds += rates.seconds(kernel.work(own)) * (_unpadded_share(call, program, tile) if skips else 1)
         scratch += kernel.scratch(own)
         for i, ref in enumerate(call.args):
