@@ -167,6 +167,19 @@ def test_verify_goes_on_into_other_files(main):
         ooc.verify(main, key="nested")
 
 
+def test_verify_follows_a_soft_link_out_of_a_group(tmp_path):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        offset = file.create_dataset("x", data=X, fletcher32=True).id.get_chunk_info(0).byte_offset
+        file["g/alias"], file["g/up"], file["g/own"] = h5py.SoftLink("/x"), h5py.SoftLink("/g"), X
+    with h5py.File(tmp_path / "main.h5", "w") as file:
+        file["group"] = h5py.ExternalLink("data.h5", "/g")
+    ooc.verify(tmp_path / "main.h5")
+    flip_bit(tmp_path / "data.h5", offset + 5)
+    for name, key in [("main.h5", None), ("data.h5", "g")]:
+        with pytest.raises(ooc.CorruptDataError, match=r"'x' in '.*data\.h5' is damaged"):
+            ooc.verify(tmp_path / name, key=key)
+
+
 class QuietHandler(http.server.SimpleHTTPRequestHandler):
     def log_message(self, *_):
         pass
@@ -254,6 +267,37 @@ def test_a_file_that_another_process_is_writing(tmp_path):
             assert_reads(
                 open_reader(tmp_path / name), np.concatenate([np.full_like(X[:1], 7), X[1:]]), boxes=1
             )
+
+
+@pytest.fixture
+def left_in_swmr(tmp_path):
+    """A file as a dead SWMR writer leaves it, and beside it a virtual dataset that reads it."""
+    with h5py.File(tmp_path / "live.h5", "w", libver="latest") as file:
+        file.create_dataset("x", data=X, chunks=(1, X.shape[1]), maxshape=(None, X.shape[1]))
+        file.swmr_mode = True
+        file.flush()
+        (tmp_path / "a.h5").write_bytes((tmp_path / "live.h5").read_bytes())
+    with h5py.File(tmp_path / "view.h5", "w") as file:
+        virtual(file, "x", ("a.h5", "x"), ("a.h5", "x"))
+    for name in ("a.h5", "view.h5"):
+        np.testing.assert_array_equal(read_all(open_reader(tmp_path / name)), X)
+    return tmp_path / "a.h5"
+
+
+@pytest.mark.parametrize("name", ["a.h5", "view.h5"])
+def test_a_truncated_file_in_swmr_mode_does_not_read_as_zeros(left_in_swmr, name):
+    os.truncate(left_in_swmr, left_in_swmr.stat().st_size - 8)
+    with pytest.raises(ooc.CorruptDataError, match=r"a\.h5' is truncated"):
+        read_all(open_reader(left_in_swmr.with_name(name)))
+
+
+def test_a_wrong_checksum_in_swmr_mode_is_not_waited_for(left_in_swmr):
+    flip_bit(left_in_swmr, left_in_swmr.read_bytes().index(b"EAIB") + 9)
+    # In a process of its own, since nothing can interrupt HDF5 while it waits.
+    command = [sys.executable, "-m", "ooc", "verify", left_in_swmr]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+    assert result.returncode
+    assert "checksum" in result.stderr
 
 
 def test_sound_files_that_cannot_be_read_here_are_not_called_damaged(tmp_path):

@@ -28,7 +28,7 @@ class Collection:
     member: Callable[[str], Reader | None]
     # The array that the format's users mean when they name none.
     default: str | None = None
-    # Like `keys`, for arrays that lie in other files. A file's only array opens without a key despite them.
+    # Like `keys`, for arrays that links lead to. A file's only array opens without a key despite them.
     linked_keys: Callable[[str], Iterable[str]] = lambda group: ()
     # The fields of a Zarr group's metadata.
     metadata: Mapping[str, Any] | None = None

@@ -89,7 +89,7 @@ def _keys_below(top: Any, group: str) -> list[str]:
 
 
 def _linked_keys(place: Place, top: Any, group: str, seen: set[tuple[str, str]]) -> Iterator[str]:
-    """Those of the arrays that links below `top` lead to in other files, and of links that are broken."""
+    """Those of the arrays that links below `top` lead to outside it, and of links that are broken."""
     h5py, names = h5py_for(place.name), list[str]()
     seen.add((place.address, top.name))
     top.id.links.visit(
@@ -104,7 +104,10 @@ def _linked_keys(place: Place, top: Any, group: str, seen: set[tuple[str, str]])
                 # Whoever opens it gets the error, and the other arrays are still listed.
                 yield key
                 continue
-            if item is None or holder.address == place.address or (holder.address, item.name) in seen:
+            if item is None or (holder.address, item.name) in seen:
+                continue
+            if holder.address == place.address and item.name.startswith(top.name.rstrip("/") + "/"):
+                # It is listed already, under its own name.
                 continue
             if _is_array(item):
                 yield key

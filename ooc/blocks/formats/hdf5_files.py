@@ -1,8 +1,10 @@
 """Open an HDF5 file whoever else has it open, and say truly why if that fails."""
 
 import contextlib
+import ctypes
 import errno
 import itertools
+import os
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -23,6 +25,9 @@ _IN_USE = ("already open", "don't match", "doesn't match", "not the same")
 _SPLITTING_DRIVERS = (b"NCSAfami", b"NCSAmult")
 # From file systems without locks. The last is Lustre's ENOTSUPP.
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, 524)
+# In SWMR mode HDF5 takes a wrong checksum for a write in progress, and reads again after a pause that starts
+# at a nanosecond and doubles. Its default of 100 attempts never ends on a damaged file. These take a second.
+_SWMR_READ_ATTEMPTS = 30
 
 
 def h5py_for(name: str) -> ModuleType:
@@ -57,22 +62,61 @@ def opened(place: Place, sources: Sequence[Place] = ()) -> Iterator[Any]:
 
 
 def _open_local(place: Place, sources: Sequence[Place]) -> Any:
-    h5py, failures = h5py_for(place.name), []
+    failures = []
     for flags in _FLAGS:
         try:
             for tried in sources:
-                h5py.File(tried.address, "r", **flags).close()
+                _open_with(tried, **flags).close()
             tried = place
-            # Each read takes a chunk once, so a chunk cache would only hold memory.
-            return h5py.File(place.address, "r", rdcc_nbytes=0, **flags)
+            return _open_with(place, **flags)
         except OSError as error:
             failures.append(_explained(tried, error))
-            # A writer's lock must stand, as it may have data unwritten. And damage must not meet the SWMR
-            # flag, under which HDF5 waits for a wrong checksum to come right. A file that is being written
-            # in that mode may be shorter than its header says.
+            # A writer's lock must stand, as it may have data unwritten. A file that is being written in SWMR
+            # mode may be shorter than its header says, and then opens only with that flag.
             if not (error.errno in _NO_LOCKS or is_in_use(error) or "truncated file" in str(error)):
                 raise failures[-1] from None
     raise failures[0]
+
+
+def _open_with(place: Place, locking: bool | str | None, swmr: bool) -> Any:
+    h5py = h5py_for(place.name)
+    access = h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+    # Each read takes a chunk once, so a chunk cache would only hold memory.
+    unused, slots, _, preemption = access.get_cache()
+    access.set_cache(unused, slots, 0, preemption)
+    if locking is not None:
+        access.set_file_locking(bool(locking), locking == "best-effort")
+    if swmr:
+        # h5py does not wrap this call, so it is looked up through a module that links to HDF5, which works
+        # everywhere but on Windows. HDF5 is not safe for threads, hence h5py's lock.
+        with contextlib.suppress(AttributeError), h5py.h5p.phil:
+            limit = ctypes.CDLL(h5py.h5p.__file__).H5Pset_metadata_read_attempts
+            limit(ctypes.c_int64(access.id), ctypes.c_uint(_SWMR_READ_ATTEMPTS))
+    intent = h5py.h5f.ACC_RDONLY | (h5py.h5f.ACC_SWMR_READ if swmr else 0)
+    return h5py.File(h5py.h5f.open(os.fsencode(place.address), intent, access))
+
+
+def check_length(place: Place, dataset: Any, name: str) -> None:
+    """Raise if `dataset` reaches past the end of a file in SWMR mode, where HDF5 would read zeros."""
+    if (
+        not dataset.file.id.get_intent() & h5py_for(name).h5f.ACC_SWMR_READ
+        or not dataset.id.get_storage_size()
+    ):
+        return
+    end = 0
+
+    def note(chunk: Any) -> None:
+        nonlocal end
+        end = max(end, chunk.byte_offset + chunk.size)
+
+    if dataset.chunks:
+        dataset.id.chunk_iter(note)
+    elif (offset := dataset.id.get_offset()) is not None:
+        end = offset + dataset.id.get_storage_size()
+    if (size := place.version().size) < end:
+        raise MalformedError(
+            f"{place.name} is truncated, or still being written: it has {size} bytes, and {name} needs {end}."
+        )
 
 
 def is_in_use(error: OSError) -> bool:

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ooc.blocks.boxes import Box, Shape, ceil_div, whole_box
-from ooc.blocks.formats.hdf5_files import check_filters, flush, h5py_for, opened
+from ooc.blocks.formats.hdf5_files import check_filters, check_length, flush, h5py_for, opened
 from ooc.blocks.io.limits import MalformedError
 from ooc.blocks.io.places import LocalPlace, Place, Version, changed_error, check_unchanged, place_of
 from ooc.errors import CorruptDataError
@@ -150,6 +150,8 @@ class Dependencies:
     ) -> Iterator[tuple[Box, list[FoundFile]]]:
         if depth > _MAX_DEPTH:
             raise ValueError(f"The virtual dataset {name} is its own source. Correct its mappings.")
+        if place is not None:
+            check_length(place, dataset, name)
         if dataset.external:
             _require_local(place, name)
             yield whole_box(dataset.shape), list(self._raw_files(dataset, name))
