@@ -37,7 +37,9 @@ def store_one(
     """Write `node` as Zarr v3, or as `.npy` by suffix, and return it opened."""
     resolved = resolve(options)
     target = open_target(path, overwrite, resolved)
-    if dimension_names is None and overwrite:
+    if dimension_names is not None:
+        dimension_names = _distinct(_checked_names(dimension_names, node.ndim))
+    elif overwrite:
         dimension_names = _present_names(target, node.ndim, resolved)
     return write([target], [_result(node, target, chunks, shards, compressor, dimension_names)], resolved)[0]
 
@@ -112,7 +114,6 @@ def _result(
             )
         return StoredResult(node, target)
     chunks, shards = checked_grid(node.shape, node.dtype, chunks, shards, bool(codec))
-    names = None if names is None else _checked_names(names, node.ndim)
     return StoredResult(node, target, None, chunks, shards, codec, names)
 
 
@@ -124,6 +125,15 @@ def _checked_names(given: Any, ndim: int) -> tuple[str | None, ...]:
         raise TypeError(f"dimension_names={given!r} is not a sequence of names. {advice}")
     if len(names) != ndim:
         raise ValueError(f"dimension_names={given!r} does not fit the array. {advice}")
+    return names
+
+
+def _distinct(names: tuple[str | None, ...]) -> tuple[str | None, ...]:
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(
+            f"dimension_names={names!r} has {repeated[0]!r} more than once, and TensorStore would not open "
+            "the store. Give each axis a name of its own."
+        )
     return names
 
 

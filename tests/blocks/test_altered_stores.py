@@ -159,6 +159,23 @@ def test_a_copy_without_its_chunks_of_zeros_opens(path, layout):
     ooc.verify(path.with_name("copy"))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_copy_of_a_store_in_a_bucket_opens(bucket, layout, tmp_path):
+    ooc.asarray(X).store(f"{bucket.url}/x.zarr", **LAYOUTS[layout])
+    copy(bucket.download(tmp_path) / "x.zarr", tmp_path / "copy")
+    np.testing.assert_array_equal(values(tmp_path / "copy"), X, strict=True)
+    (tmp_path / "copy/c/0/1").unlink()
+    with pytest.raises(ooc.CorruptDataError, match="c/0/1' is missing"):
+        values(tmp_path / "copy")
+
+
+def test_a_name_for_two_axes_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="'n' more than once"):
+        ooc.asarray(X).store(tmp_path / "x.zarr", dimension_names=("n", "n"))
+    ooc.asarray(X).store(tmp_path / "x.zarr", dimension_names=(None, None))
+    np.testing.assert_array_equal(with_tensorstore(tmp_path / "x.zarr").read().result(), X)
+
+
 def test_a_lost_chunk_is_still_an_error(path):
     copy(path, copied := path.with_name("copy"))
     annotate(annotated := shutil.copytree(path, path.with_name("annotated")))

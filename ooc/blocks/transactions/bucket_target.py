@@ -222,13 +222,13 @@ class BucketTarget(Target):
                     f"Chunks of {sink.remote.url!r} vanished before the commit. Store again."
                 )
             if member is not None:
-                sink.remote.child(METADATA).put(json_bytes(sink.encoding.metadata(sink.write_id)))
+                sink.remote.child(METADATA).put(json_bytes(sink.metadata()))
 
     def publish(self) -> None:
         if self.kind == "group":
             metadata = group_metadata(uuid.uuid4().hex, self.facts)
         else:
-            metadata = self._sinks[None].encoding.metadata(self._sinks[None].write_id)
+            metadata = self._sinks[None].metadata()
         self._lease.confirm()
         self._in_doubt = True
         self._leased.child(METADATA).put(json_bytes(metadata))

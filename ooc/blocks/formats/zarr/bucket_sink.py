@@ -1,10 +1,12 @@
 """Write a Zarr array below a prefix of an object store."""
 
+import array
 import io
 import itertools
 import math
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +29,11 @@ class BucketSink(Sink):
     def __init__(self, remote: Remote, encoding: Encoding) -> None:
         self.remote, self.encoding, self.write_id = remote, encoding, uuid.uuid4().hex
         self.shape, self.dtype, self.chunk = encoding.shape, encoding.dtype, encoding.file_shape
+        # Only of this object's own writes. One that is left out stays a chunk whose absence is an error.
+        self._zero_chunks = array.array("q")
 
     def write(self, origin: Shape, block: np.ndarray) -> None:
+        self._zero_chunks.fromlist(list(self.encoding.zero_chunks_in(origin, block)))
         objects = self.encoding.files_in(origin, block)
         object_bytes = math.prod(self.encoding.file_shape) * self.dtype.itemsize
         threads = min(min(_IN_FLIGHT_BYTES, block.nbytes) // object_bytes, _IN_FLIGHT_REQUESTS)
@@ -47,6 +52,9 @@ class BucketSink(Sink):
         for piece in self.encoding.encode(values):
             body.write(piece)
         self.remote.child(self.encoding.key(index)).put(body.getvalue())
+
+    def metadata(self) -> dict[str, Any]:
+        return self.encoding.metadata(self.write_id, self._zero_chunks)
 
     def reader(self) -> Reader:
         return zarr_reader(self.remote, self.encoding.metadata(self.write_id))

@@ -132,6 +132,12 @@ class Encoding:
 
         return self._sharding.encode(values, encode) if self._sharding else encode(values)
 
+    def zero_chunks_in(self, origin: Shape, block: np.ndarray) -> Iterator[int]:
+        """The numbers of the chunks in `block` that hold only zeros."""
+        for index, _, in_block in chunks_in(box_at(origin, block.shape), self.chunks):
+            if _is_zero(np.asarray(block[in_block], self.dtype)):
+                yield position_in(self._chunk_grid, index)
+
     def _extents(self, blob: Blob) -> Iterator[tuple[Shape, int, int]]:
         """The index within a file of each of its chunks, with the chunk's offset and length."""
         if self._sharding is None:
