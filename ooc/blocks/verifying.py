@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ooc.blocks.boxes import Box, Shape, box_at, box_shape, chunks_in, whole_box
-from ooc.blocks.formats.collection import Collection
+from ooc.blocks.formats.collection import Collection, UnknownKeyError
 from ooc.blocks.formats.flat import FlatReader
 from ooc.blocks.formats.registry import recognise
 from ooc.blocks.formats.zarr.facts import check_tree, members_of, saved_tree
@@ -72,6 +72,9 @@ def _collection_faults(
             reader = collection.select(key)
         except CorruptDataError as error:
             yield str(error)
+        except UnknownKeyError:
+            # Where there are no listings, the keys come from metadata, which may outlive an array.
+            yield f"The array {key!r} in {collection.name} is missing."
         except TypeError:
             # Text and the like, which no job can read either.
             continue

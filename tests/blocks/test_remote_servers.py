@@ -19,7 +19,7 @@ from ooc.blocks.io.places import place_of
 from ooc.blocks.io.remote import Remote
 from ooc.blocks.opening import open_reader
 from tests.support import web_service
-from tests.support.reader_checks import assert_reads, read_all, sample, write_own_store
+from tests.support.reader_checks import assert_reads, flip_bit, read_all, sample, write_own_store
 from tests.support.web_service import s3_error, serving
 
 site, pauses = web_service.site, web_service.pauses
@@ -91,6 +91,34 @@ def test_compressed_bodies_sound_and_damaged(site):
     with pytest.raises(OSError, match="Content-Encoding: br") as caught:
         get("br", data)
     assert not isinstance(caught.value, ooc.CorruptDataError)
+
+
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+def test_gzip_chunks_that_are_labelled_as_gzip(scheme, site):
+    zarr.create_array(site.folder / "b/x", data=X, compressors=zarr.codecs.GzipCodec())
+    reader, chunk = reader_of(site, scheme, "x"), (site.folder / "b/x/c/0/0").read_bytes()
+
+    def read(body):
+        site.hook = lambda path: (200, {"Content-Encoding": "gzip"}, body) if "/c/" in path else None
+        return read_all(reader)
+
+    for body in (chunk, gzip.compress(chunk)):
+        np.testing.assert_array_equal(read(body), X)
+    with pytest.raises(ooc.CorruptDataError, match="c/0/0"):
+        read(gzip.compress(chunk[:-9]))
+
+
+@pytest.mark.parametrize("absent", [403, 404])
+def test_a_saved_tree_needs_no_listing(absent, site):
+    ooc.save(site.folder / "tree", {"a": X, "b": [-X]})
+    site.absent = absent
+    ooc.verify(f"{site.url}/tree")
+    flip_bit(site.folder / "tree/b.0/c/0/0", 5)
+    with pytest.raises(ooc.CorruptDataError, match=r"b\.0/c/0/0"):
+        ooc.verify(f"{site.url}/tree")
+    (site.folder / "tree/a/zarr.json").unlink()
+    with pytest.raises(ooc.CorruptDataError, match=r"'a' in .* is missing"):
+        ooc.verify(f"{site.url}/tree")
 
 
 def test_a_login_page_is_neither_values_nor_damage(site):

@@ -45,6 +45,8 @@ class Blob(ABC):
     name: str
     # Two stretches less than a page apart are read as one: the system fetches whole pages in any case.
     max_gap = 4095
+    # Whether `read_all` has undone a compression that the file's server named.
+    decompressed = False
 
     @property
     @abstractmethod
@@ -316,9 +318,10 @@ class RemoteBlob(Blob):
         # Asking for the size first would take a second request. The buffer may be far too large, but
         # the system gives memory only to the pages that are written.
         buffer = np.empty(limit, np.uint8)
-        count = self.read_some(0, buffer)
+        download = self._remote.download(0, buffer.data)
+        self._size, self.decompressed = download.size, download.decompressed
         self._refuse_over(limit)
-        return buffer[:count]
+        return buffer[: download.filled]
 
 
 class RemotePlace(Place):

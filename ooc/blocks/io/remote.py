@@ -135,7 +135,7 @@ class Remote:
     def head(self) -> Entry:
         # By GET, because a presigned URL is signed for that method alone, and because the answer to HEAD has
         # no body to say why it is a refusal.
-        download = self._download(0, memoryview(bytearray(1)), measure=True)
+        download = self.download(0, memoryview(bytearray(1)), measure=True)
         assert download.size is not None
         return Entry("", download.size, download.tag)
 
@@ -157,7 +157,7 @@ class Remote:
         """Fill `out` from `start` on. Returns the bytes read, and the object's size if that was seen."""
         if not len(out):
             return 0, self.head().size
-        download = self._download(start, out)
+        download = self.download(start, out)
         return download.filled, download.size
 
     def put(self, data: Any, *, exclusive: bool = False) -> None:
@@ -206,7 +206,7 @@ class Remote:
         """obstore's store for the bucket or server, for libraries that send their own requests."""
         return self._client.store("retrying")
 
-    def _download(self, start: int, out: memoryview, *, measure: bool = False) -> Download:
+    def download(self, start: int, out: memoryview, *, measure: bool = False) -> Download:
         get = functools.partial(self._client.get, self._path)
         download = Download(get, repr(self.url), start, out, measure=measure)
         self._ask("read", download.run)

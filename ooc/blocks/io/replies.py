@@ -107,6 +107,8 @@ class Download:
         self._start, self._stop = start, start + len(out)
         self.filled, self.tag = 0, ""
         self.size: int | None = None
+        # Whether the server named a Content-Encoding, which was undone.
+        self.decompressed = False
         self._longest_unframed = -1
 
     def run(self) -> None:
@@ -153,7 +155,8 @@ class Download:
         ):
             reply.close()
             reply = self._get(None)
-        if not self._is_compressed(reply):
+        self.decompressed = self._is_compressed(reply)
+        if not self.decompressed:
             return reply
         return replace(reply, pieces=self._decompressed(reply), start=None, size=None, framed=True)
 

@@ -14,7 +14,14 @@ from ooc.blocks.dtypes import BFLOAT16, SUPPORTED, checked_dtype
 from ooc.blocks.formats.zarr import shards
 from ooc.blocks.formats.zarr.codecs import Pipeline, named
 from ooc.blocks.formats.zarr.compressors import MissingCodecError
-from ooc.blocks.formats.zarr.facts import check_format, checksum_of, in_chunk_set, own_facts
+from ooc.blocks.formats.zarr.facts import (
+    check_format,
+    checksum_of,
+    in_chunk_set,
+    members_of,
+    own_facts,
+    saved_tree,
+)
 from ooc.blocks.formats.zarr.shards import Sharding
 from ooc.blocks.io.limits import MalformedError, checked_shape, read_json
 from ooc.blocks.io.places import Place, Version
@@ -120,7 +127,8 @@ def array_keys(group: Place, document: Document, depth: int = 0) -> Iterator[str
     """The keys of the arrays in a group, at any depth."""
     folders = group.folders()
     if folders is None:
-        yield from _consolidated_keys(group, document)
+        facts = saved_tree(document.fields)
+        yield from sorted(members_of(facts["tree"])) if facts else _consolidated_keys(group, document)
         return
     for folder in sorted(folders):
         member = group.child(folder)
@@ -144,7 +152,7 @@ def _consolidated_keys(group: Place, document: Document) -> list[str]:
         return sorted(key.removesuffix("/.zarray") for key in members if key.endswith("/.zarray"))
     except (FileNotFoundError, KeyError, TypeError, AttributeError):
         raise ValueError(
-            f"{group.name} is a Zarr group whose members cannot be listed over HTTP. Name one with key=."
+            f"{group.name} is a Zarr group whose members its server does not list. Name one with key=."
         ) from None
 
 

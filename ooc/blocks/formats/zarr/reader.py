@@ -7,6 +7,7 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -217,7 +218,13 @@ class ZarrReader(Reader):
                 data = np.empty(extent[1], np.uint8)
                 blob.read_into(extent[0], data)
             direct = out.shape == pipeline.shape and out.flags.c_contiguous and pipeline.dtype.isnative
-            values = pipeline.decode(data, name, out if direct else None)
+            try:
+                values = pipeline.decode(data, name, out if direct else None)
+            except CorruptDataError:
+                # Some uploaders label a gzip chunk Content-Encoding: gzip, and it then arrives decompressed.
+                if not (blob.decompressed and pipeline.steps and pipeline.steps[0][0] in ("gzip", "zlib")):
+                    raise
+                values = replace(pipeline, steps=pipeline.steps[1:]).decode(data, name)
             if values is not out:
                 out[...] = values[box]
             return
