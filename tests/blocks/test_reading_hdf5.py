@@ -291,6 +291,18 @@ def test_a_truncated_file_in_swmr_mode_does_not_read_as_zeros(left_in_swmr, name
         read_all(open_reader(left_in_swmr.with_name(name)))
 
 
+@pytest.mark.parametrize("options", [{}, {"libver": "latest"}, {"libver": "latest", "userblock_size": 512}])
+@pytest.mark.parametrize("is_open", [False, True])
+def test_a_truncated_file_does_not_read_as_zeros(tmp_path, options, is_open):
+    with h5py.File(path := tmp_path / "a.h5", "w", **options) as file:
+        file.create_dataset("x", data=X, chunks=(1, X.shape[1]))
+    with h5py.File(path) if is_open else contextlib.nullcontext():
+        np.testing.assert_array_equal(read_all(open_reader(path)), X)
+        os.truncate(path, path.stat().st_size - 8)
+        with pytest.raises(ooc.CorruptDataError, match="truncated"):
+            read_all(open_reader(path))
+
+
 def test_a_wrong_checksum_in_swmr_mode_is_not_waited_for(left_in_swmr):
     flip_bit(left_in_swmr, left_in_swmr.read_bytes().index(b"EAIB") + 9)
     # In a process of its own, since nothing can interrupt HDF5 while it waits.

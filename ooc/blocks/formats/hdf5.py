@@ -10,7 +10,7 @@ import numpy as np
 from ooc.blocks.boxes import Shape
 from ooc.blocks.formats import netcdf
 from ooc.blocks.formats.collection import Collection, sparse_error
-from ooc.blocks.formats.hdf5_files import h5py_for, opened
+from ooc.blocks.formats.hdf5_files import MAGIC, h5py_for, opened
 from ooc.blocks.formats.hdf5_reader import dataset_name, dataset_reader
 from ooc.blocks.formats.hdf5_references import Dependencies
 from ooc.blocks.io.limits import MalformedError, checked_shape
@@ -18,7 +18,6 @@ from ooc.blocks.io.places import Place
 from ooc.blocks.memory import MemoryReader
 from ooc.blocks.reader import Reader
 
-MAGIC = b"\x89HDF\r\n\x1a\n"
 _BARE_DIMENSION = "This is a netCDF dimension but not a netCDF variable"
 # netCDF puts this before the name of a variable that is named like a dimension, but is not its coordinate.
 _RENAMED = "_nc4_non_coord_"

@@ -13,6 +13,7 @@ from ooc.blocks.extras import require
 from ooc.blocks.io.limits import MalformedError
 from ooc.blocks.io.places import BlobFile, LocalPlace, Place
 
+MAGIC = b"\x89HDF\r\n\x1a\n"
 # Within a process, HDF5 opens a file again only with the flags that it is already open with, and h5py does
 # not say what those are. A file that another process is writing in SWMR mode needs that flag too.
 _FLAGS = [
@@ -73,7 +74,8 @@ def _open_local(place: Place, sources: Sequence[Place]) -> Any:
             failures.append(_explained(tried, error))
             # A writer's lock must stand, as it may have data unwritten. A file that is being written in SWMR
             # mode may be shorter than its header says, and then opens only with that flag.
-            if not (error.errno in _NO_LOCKS or is_in_use(error) or "truncated file" in str(error)):
+            growing = "truncated file" in str(error) and _is_marked_as_swmr(tried)
+            if not (error.errno in _NO_LOCKS or is_in_use(error) or growing):
                 raise failures[-1] from None
     raise failures[0]
 
@@ -96,12 +98,23 @@ def _open_with(place: Place, locking: bool | str | None, swmr: bool) -> Any:
     return h5py.File(h5py.h5f.open(os.fsencode(place.address), intent, access))
 
 
+def _is_marked_as_swmr(place: Place) -> bool:
+    """In a superblock of version 3, bit 2 of the status flags stands for a writer in SWMR mode."""
+    with place.open() as blob:
+        start = blob.read(0, 12)
+    return len(start) == 12 and start.startswith(MAGIC + b"\x03") and bool(start[11] & 4)
+
+
 def check_length(place: Place, dataset: Any, name: str) -> None:
-    """Raise if `dataset` reaches past the end of a file in SWMR mode, where HDF5 would read zeros."""
-    if (
-        not dataset.file.id.get_intent() & h5py_for(name).h5f.ACC_SWMR_READ
-        or not dataset.id.get_storage_size()
-    ):
+    """Raise if `dataset` reaches past the end of its file, where HDF5 would read zeros.
+
+    HDF5 checks a file's length only when a process first opens it, and in SWMR mode not at all.
+    """
+    file = dataset.file
+    if not isinstance(place, LocalPlace) or file.mode != "r" or file.driver not in ("sec2", "windows"):
+        return
+    suspect = file.swmr_mode or place.version().size < file.id.get_filesize()
+    if not (suspect and dataset.id.get_storage_size()):
         return
     end = 0
 

@@ -31,8 +31,8 @@ _ONE_REQUEST_BYTES = 2**25
 _PAGE_BITS = 4096
 MISSING_ADVICE = (
     "ooc wrote every chunk, so restore what is missing or store the array again. Writing fill values through "
-    "zarr also deletes chunks, and copying can leave them out: to read absent chunks as the fill value, "
-    f"{DISOWN}."
+    "zarr also deletes chunks, and copying or resizing can leave them out: to read absent chunks as the fill "
+    f"value, {DISOWN}."
 )
 _SAVE_ADVICE = (
     "It belongs to a tree that ooc.save has overwritten. Carry on with the arrays that ooc.save returns: "
