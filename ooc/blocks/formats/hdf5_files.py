@@ -16,7 +16,7 @@ from ooc.blocks.io.places import BlobFile, LocalPlace, Place
 MAGIC = b"\x89HDF\r\n\x1a\n"
 # Within a process, HDF5 opens a file again only with the flags that it is already open with, and h5py does
 # not say what those are. A file that another process is writing in SWMR mode needs that flag too.
-_FLAGS = [
+_FLAGS: list[dict[str, Any]] = [
     {"locking": locking, "swmr": swmr}
     for locking, swmr in itertools.product((None, False, True, "best-effort"), (False, True))
 ]
