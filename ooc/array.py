@@ -420,7 +420,7 @@ class Array:
     __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(np.remainder)
-    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    _power, __rpow__, __ipow__ = _operators(np.power)
     __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
     __and__, __rand__, __iand__ = _operators(np.bitwise_and)
     __or__, __ror__, __ior__ = _operators(np.bitwise_or)
@@ -433,6 +433,12 @@ class Array:
     __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)  # type: ignore[assignment]
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
+
+    def __pow__(self, other: Any, /) -> Any:
+        # NumPy's operator calls `square` for this exponent, which gives booleans another type than `power`.
+        if self.dtype == bool and type(other) is int and other == 2:
+            return wrapped(_call(np.square, self))
+        return self._power(other)
 
     def __getitem__(self, key: Any, /) -> Array:
         return Array(lazy_index.get(self._node, unwrapped(key)))

@@ -9,9 +9,9 @@ _parent_had_started = _stranded = False
 def _before_fork() -> None:
     global _parent_had_started
     if "jax" in sys.modules:
-        from ooc import jax_state
+        from ooc import compat
 
-        _parent_had_started = jax_state.runtime_has_started()
+        _parent_had_started = compat.runtime_has_started()
 
 
 def _in_child() -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Sharding, make_single_device_sharding
 
-from ooc import forks, graph, jax_state
+from ooc import compat, forks, graph
 from ooc.blocks.adapters.wrap import wrap
 from ooc.blocks.boxes import Shape, box_at
 from ooc.blocks.memory import MemoryReader
@@ -62,7 +62,7 @@ def _run_kernel(function: Callable[..., jax.Array], key: tuple, device: Any, *ar
             lambda *xs: function(*xs), donate_argnums=(0,) if args else (), out_shardings=sharding
         )
         kernel = jitted.lower(*args).compile()
-        jax_state.forget_lowerings()
+        compat.forget_lowerings()
         return kernel
 
     with numpy_semantics():

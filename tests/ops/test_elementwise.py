@@ -192,3 +192,9 @@ def test_allclose_and_array_equal():
     assert not np.array_equal(x, x) and not np.array_equal(x, x[:1])
     assert np.allclose(x, x + 1e-9, equal_nan=True) is True
     assert not np.allclose(x, x + 1, equal_nan=True)
+
+
+@pytest.mark.parametrize("exponent", [2, 3, 2.0, np.int64(2)], ids=repr)
+def test_powers_of_booleans_have_the_type_of_numpys_operator(exponent):
+    mask = np.array([True, False])
+    assert_computes_to(ooc.asarray(mask) ** exponent, mask**exponent)

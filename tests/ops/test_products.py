@@ -136,3 +136,9 @@ def test_covariance():
 def test_bad_arguments(error, call):
     with pytest.raises(error):
         call()
+
+
+@pytest.mark.parametrize("shape", [(144, 2), (3, 2), (144, 1), (144, 300)])
+def test_a_sum_of_negative_zeros_is_zero(shape):
+    a, b = np.zeros(shape), -np.ones(shape)
+    assert (np.signbit(ooc.vecdot(a, b).compute()) == np.signbit(np.vecdot(a, b))).all()

@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ooc import graph
+from ooc import compat, graph
 from ooc.array import Array
 from ooc.blocks.adapters.wrap import wrap
 from ooc.bridge.host import callbacks
@@ -91,10 +91,6 @@ def _worth_loading(root: Node, budget: int) -> list[Node]:
 
 
 _Matrix = _LoadedMatrix | _StreamedMatrix
-
-# JAX's cache of result types would keep each matrix for ever, and has no public way to hold a key weakly.
-with suppress(AttributeError):
-    jax._src.util.weakref_cache_key_types.update((_LoadedMatrix, _StreamedMatrix))
 
 
 @jax.tree_util.register_static
@@ -222,6 +218,7 @@ def operator(w: Any, **options: Any) -> Operator:
     node = w._node if isinstance(w, Array) else graph.source(wrap(w))
     if node.ndim != 2:
         raise ValueError(f"operator takes a matrix, but w has shape {node.shape}. Reshape it to two axes.")
+    compat.cache_weakly(_LoadedMatrix, _StreamedMatrix)
     # The caller may be tracing, and the jobs must run, not be traced.
     with jax.core.eval_context():
         if node.nbytes <= chosen.budget:

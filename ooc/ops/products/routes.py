@@ -20,6 +20,7 @@ from jax import lax
 from ooc.blocks.dtypes import BFLOAT16, is_inexact
 from ooc.ops.products import bits, blas
 from ooc.ops.products.matrices import HALF_TYPES, Product, Step, on_stacks
+from ooc.ops.sealing import plus_zero
 from ooc.work import Work
 
 # Twice as many terms of -128 x -128 would overflow int32.
@@ -79,7 +80,8 @@ def _by_counting_bits(product: Product, a: jax.Array, b: jax.Array, summed_axis:
 
 def _term_by_term(product: Product, a: jax.Array, b: jax.Array, summed_axis: int) -> jax.Array:
     a, b = a.astype(product.total_type), jnp.moveaxis(b, summed_axis, 1).astype(product.total_type)
-    return functools.reduce(operator.add, (a[..., k, None] * b[:, None, k] for k in range(product.terms)))
+    terms = (a[..., k, None] * b[:, None, k] for k in range(product.terms))
+    return plus_zero(functools.reduce(operator.add, terms))
 
 
 def _bytes_moved(product: Product) -> float:

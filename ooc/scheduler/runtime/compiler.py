@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ooc import jax_state
+from ooc import compat
 from ooc.blocks.boxes import Shape
 from ooc.kernel import Elementwise, Fold, Map, Scan, State, Tile, numpy_semantics
 from ooc.scheduler.program import Binding, Call, Load, Phase, Program, extents
@@ -42,7 +42,7 @@ class KernelCache:
         if kernel is None:
             kernel = compile_kernel()
             if next(self._compilations) % _USUAL_KERNELS == 0:
-                jax_state.forget_library_traces()
+                compat.forget_library_traces()
         with self._lock:
             self._kernels[key] = kernel
             self._kernels.move_to_end(key)
@@ -76,7 +76,7 @@ class _Traced(NamedTuple):
 @numpy_semantics()
 def _compiled(function: Callable[..., Any], arguments: Sequence[Any], platform: str, **settings: Any) -> Any:
     compiled = jax.jit(function, **settings).lower(*arguments).compile(platforms.compiler_options(platform))
-    jax_state.forget_lowerings()
+    compat.forget_lowerings()
     return compiled
 
 
