@@ -290,15 +290,15 @@ def regroup(x: Node, axis: int, consumed: int, sizes: Sequence[int]) -> Node:
     def moved(places: Iterable[int | None]) -> list[int | None]:
         return [p if p is None or p < axis else p + produced - consumed for p in places]
 
-    group, made = tuple(range(axis, stop)), range(axis, axis + produced)
+    group, regrouped = tuple(range(axis, stop)), range(axis, axis + produced)
     if not set(group) & set(x.axes):
         return view(x.operands[0], moved(x.axes), shape)
     if axis in x.axes and x.axes[(at := x.axes.index(axis)) : at + consumed] == group:
         inner = regroup(x.operands[0], at, consumed, sizes)
-        return view(inner, [*moved(x.axes[:at]), *made, *moved(x.axes[at + consumed :])], shape)
+        return view(inner, [*moved(x.axes[:at]), *regrouped, *moved(x.axes[at + consumed :])], shape)
     inner, places = _own_axes(x, group)
     inner = Reshape((inner,), (*sizes, *inner.shape[consumed:]), x.dtype, 0, consumed, produced)
-    return view(inner, [*made, *moved(places[consumed:])], shape)
+    return view(inner, [*regrouped, *moved(places[consumed:])], shape)
 
 
 # The nodes that only move the elements of their first operand.

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import mlir
 
-from ooc import compat, graph
+from ooc import compat, forks, graph
 from ooc.bridge.equations import Equation, bytes_of, is_key, nested, node_type, values_of
 from ooc.graph import Node
-from ooc.jobs import compute as jobs
+from ooc.jobs.compute import compute
 from ooc.kernel import Map, Results, Tile
 from ooc.options import resolve
 from ooc.work import Work
@@ -112,7 +112,7 @@ def lazily(kernel: InJax, operands: Sequence[Node]) -> list[Node]:
 
 
 def computed(nodes: Sequence[Node]) -> list[np.ndarray]:
-    return jobs.compute(nodes, resolve({}))
+    return compute(nodes, resolve({}))
 
 
 @functools.lru_cache(maxsize=_MOST_COMPILED)
@@ -123,6 +123,7 @@ def _compiled(equation: Equation) -> Callable[..., list[jax.Array]]:
 
 def at_once(equation: Equation, operands: Sequence[Node]) -> list[Node]:
     """Compute the operands and run the equation now, so that its effects happen once and in order."""
+    forks.require_own_runtime()
     arrays = jax.device_put(computed(operands))
     # These compile nothing, and a recorder reports a bad entry better outside compiled code.
     in_python = equation.primitive.name in ("debug_callback", "debug_print", "ooc_record")

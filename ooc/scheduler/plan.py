@@ -10,6 +10,7 @@ import numpy as np
 
 from ooc.blocks.boxes import Shape, ceil_div
 from ooc.scheduler import describe
+from ooc.scheduler.fusion.pushdown import Limits
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.stage import Stage
 from ooc.units import format_bytes
@@ -63,6 +64,7 @@ class Plan:
     # The outputs come first.
     values: tuple[Value, ...]
     output_count: int
+    pushdown: Limits
     # The nodes that end a stage, by their places in a walk of the graph.
     cuts: tuple[int, ...]
     peak_memory: int

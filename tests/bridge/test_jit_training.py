@@ -121,7 +121,7 @@ def compilations():
 
 
 @pytest.mark.parametrize("keep", ["save", "persist"])
-def test_training_matches_jax_and_repeats_compile_nothing(keep, tmp_path, compilations):
+def test_training_matches_jax_and_repeats_compile_nothing(keep, tmp_path, compilations, nothing_compiled):
     adam = optax.adamw(optax.cosine_decay_schedule(0.01, 10), eps=1e-5)
     optimizer = optax.chain(optax.clip_by_global_norm(0.1), adam) if keep == "save" else optax.sgd(0.1, 0.9)
     step, reference = ooc.jit(stepper(optimizer)), jax.jit(stepper(optimizer))

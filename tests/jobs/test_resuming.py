@@ -12,7 +12,7 @@ from ooc.blocks.dtypes import SUPPORTED
 from ooc.blocks.workspaces import checkpoints
 from ooc.ops.products.contract import Contract
 from ooc.scheduler import rates
-from ooc.scheduler.fusion import cuts, draft
+from ooc.scheduler.fusion import cuts, draft, pushdown
 from ooc.scheduler.planning import decisions, planner
 from ooc.scheduler.runtime import compiler, platforms
 from tests.support.interrupting import MEMORY, Metered, X, ctrl_c_at_checkpoint, double, interrupt, run
@@ -121,12 +121,15 @@ def retune(monkeypatch):
     )
     monkeypatch.setattr(platforms, "rates_for", lambda *_: slow)
     monkeypatch.setattr(cuts, "_MOST_OPERATIONS", 2)
+    monkeypatch.setattr(pushdown, "LIMITS", pushdown.Limits(0, 0, 1))
     monkeypatch.setattr(draft, "_SHORT_AXIS", 0)
     monkeypatch.setattr(planner, "_IN_MEMORY_SHARE", 10**6)
     monkeypatch.setattr(planner, "_CHUNK_SHARE", 64)
 
 
-@pytest.mark.parametrize("expression", [double, lambda x: x.std(0), lambda x: x.T @ x, many_stages])
+@pytest.mark.parametrize(
+    "expression", [double, lambda x: x.std(0), lambda x: x.T @ x, lambda x: (x * x)[::-1], many_stages]
+)
 def test_a_job_resumes_after_the_planner_is_retuned(expression, tmp_path, monkeypatch, caplog):
     values = np.tile(X, (6, 1)).astype("f8")
     job, lazy = {"values": values, "memory": "100kB", "device": "cpu"}, expression(ooc.asarray(values))

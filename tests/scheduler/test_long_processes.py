@@ -19,6 +19,10 @@ def job(key):
     x = ooc.asarray(np.ones((300, 300), "f4"))
     if key == "batches":
         return sum(np.asarray(batch).sum() for batch in begun)
+    if key == "operator":
+        return np.asarray(ooc.operator(x[:100]) @ np.ones((300, 7), "f4")).sum()
+    if key == "callback":
+        return ooc.jit(lambda a: jax.pure_callback(np.sin, a, a))(np.ones(50, "f4")).sum().compute()
     if key == "shards":
         return np.asarray(x.to_jax(device_memory="10MB")).sum()
     return x[0, :2].compute().sum() if key == "read" else (x @ x).sum().compute()
@@ -68,6 +72,11 @@ def test_a_fork_cannot_carry_on_with_batches_or_fill_a_device():
     before = "begun = ooc.asarray(np.ones((300, 300), 'f4')).batches(5, memory='100kB'); next(begun)"
     batches, shards = in_a_fork(before, "batches", "shards")
     assert '"spawn"' in batches and '"spawn"' in shards
+
+
+def test_a_fork_cannot_use_jax_through_an_operator_or_a_callback():
+    operator, callback = in_a_fork("import jax; job('product')", "operator", "callback")
+    assert '"spawn"' in operator and '"spawn"' in callback
 
 
 def in_a_fork(before, *jobs):

@@ -172,7 +172,7 @@ class Case(Program):
             lambda xp, x: abs(x),
             lambda xp, x: x > 0,
             lambda xp, x: xp.isnan(x),
-            lambda xp, x: xp.power(_widened(xp, x, least), 2),
+            lambda xp, x: _widened(xp, x, least) ** 2,
             lambda xp, x: xp.astype(x, "f8"),
             lambda xp, x: xp.astype(x, least),
             lambda xp, x: xp.nan_to_num(x, posinf=5, neginf=-5),

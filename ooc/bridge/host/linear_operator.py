@@ -14,7 +14,7 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ooc import compat, graph
+from ooc import compat, forks, graph
 from ooc.array import Array
 from ooc.blocks.adapters.wrap import wrap
 from ooc.bridge.host import callbacks
@@ -176,6 +176,7 @@ class Operator:
                 f"{self!r} multiplies JAX and NumPy arrays, not {type(x).__name__}. Multiply the ooc arrays "
                 "themselves for a lazy product, or call to_jax() on the operand."
             )
+        forks.require_own_runtime()
         operand = jnp.asarray(x)
         return operand.astype(jnp.result_type(jax.dtypes.canonicalize_dtype(self.dtype), operand.dtype))
 

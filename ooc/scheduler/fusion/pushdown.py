@@ -8,20 +8,29 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ooc import graph
 from ooc.graph import Apply, Gather, Node, Reshape, Slice, View
 from ooc.kernel import Elementwise
 
-# Each distinct selection copies the expression under it. Past these bounds the value is computed once.
-_MOST_SELECTIONS = 16
-_MOST_MOVES = 12
-# Merging the rows and columns of a product repeats its operands, which pays only for a thin
-# selection, such as the diagonal.
-_THIN_SELECTION = 200
+
+class Limits(NamedTuple):
+    """How far selections are pushed. A checkpoint keeps these, since they decide the planned graph."""
+
+    # Each distinct selection copies the expression under it. Past these bounds the value is computed once.
+    selections: int
+    moves: int
+    # Merging the rows and columns of a product repeats its operands, which pays only for a selection that is
+    # this many times smaller than the product, such as the diagonal.
+    thinness: int
 
 
-def push_down(roots: Sequence[Node]) -> list[Node]:
+LIMITS = Limits(selections=16, moves=12, thinness=200)
+
+
+def push_down(roots: Sequence[Node], limits: Limits | None = None) -> list[Node]:
+    limits = limits or LIMITS
     nodes = graph.walk(roots)
     if not any(isinstance(node, Slice | Gather | Reshape) for node in nodes):
         return list(roots)
@@ -43,16 +52,20 @@ def push_down(roots: Sequence[Node]) -> list[Node]:
     pushed: dict[Node, Node] = {}
     for node in reversed(nodes):
         if node in selections:
-            new = _push_all(node, selections.pop(node), uses[node]) if isinstance(node, Apply) else None
+            new = (
+                _push_all(node, selections.pop(node), uses[node], limits) if isinstance(node, Apply) else None
+            )
             pushed.update({old: x for old, x in (new or {}).items() if old != x})
             for call in new.values() if new else [node]:
                 select(graph.unview(call)[0].operands)
     return _rebuilt(roots, pushed)
 
 
-def _push_all(node: Apply, selections: dict[Node, list[Node]], uses: int) -> dict[Node, Node] | None:
+def _push_all(
+    node: Apply, selections: dict[Node, list[Node]], uses: int, limits: Limits
+) -> dict[Node, Node] | None:
     """An equivalent of each selection with the kernel outermost, or None to compute `node` as it is."""
-    if len(selections) > _MOST_SELECTIONS + uses or any(len(m) > _MOST_MOVES for m in selections.values()):
+    if len(selections) > limits.selections + uses or any(len(m) > limits.moves for m in selections.values()):
         return None
     if isinstance(node.kernel, Elementwise):
         return {selection: _through_elementwise(node, moves) for selection, moves in selections.items()}
@@ -68,7 +81,7 @@ def _push_all(node: Apply, selections: dict[Node, list[Node]], uses: int) -> dic
             inner = (
                 outer
                 if isinstance(outer, Apply)
-                else _through(outer, selected * _THIN_SELECTION <= node.size)
+                else _through(outer, selected * limits.thinness <= node.size)
             )
             if inner is None:
                 return None
@@ -118,8 +131,8 @@ def _through(move: Node, may_repeat: bool) -> Node | None:
         partly = any(0 < len(set(touched) & set(axes)) < len(touched) for axes in labels)
         if not node.kernel.any_rank or (partly and not may_repeat):
             return None
-        made = list(range(len(node.sizes), len(node.sizes) + move.produced))
-        result[move.axis : move.axis + move.consumed] = made
+        regrouped = list(range(len(node.sizes), len(node.sizes) + move.produced))
+        result[move.axis : move.axis + move.consumed] = regrouped
     for i, (x, axes) in enumerate(zip(node.operands, node.labels, strict=True)):
         if not set(touched) & set(axes):
             continue
@@ -133,8 +146,10 @@ def _through(move: Node, may_repeat: bool) -> Node | None:
             after = [label for label in axes[at:] if label not in touched]
             order = [*axes[:at], *touched, *after]
             x = graph.view(x, map(order.index, axes), [node.sizes[label] for label in order])
-            operands[i] = graph.regroup(x, at, len(touched), move.shape[move.axis : move.axis + len(made)])
-            labels[i] = [*axes[:at], *made, *after]
+            operands[i] = graph.regroup(
+                x, at, len(touched), move.shape[move.axis : move.axis + len(regrouped)]
+            )
+            labels[i] = [*axes[:at], *regrouped, *after]
     sizes = {label: node.sizes[label] for label in node.whole}
     return graph.apply_many(
         node.kernel,

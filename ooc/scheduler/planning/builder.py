@@ -12,6 +12,7 @@ from ooc.graph import Node
 from ooc.scheduler.fusion.cuts import Fusion
 from ooc.scheduler.fusion.draft import Draft
 from ooc.scheduler.fusion.phases import into_program
+from ooc.scheduler.fusion.pushdown import Limits
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination, Output, Plan, Value
 from ooc.scheduler.planning.refusal import DoesNotFitError
@@ -96,11 +97,12 @@ class PlanBuilder:
         self._peak = max(self._peak, self._reserved + tiling.memory * self.machine.sharers)
         self._in_memory = {slot for slot in self._in_memory if self._values[slot].last_stage > number}
 
-    def plan(self) -> Plan:
+    def plan(self, pushdown: Limits) -> Plan:
         return Plan(
             stages=tuple(self._stages),
             values=tuple(self._values[slot] for slot in range(len(self._values))),
             output_count=len(self.outputs),
+            pushdown=pushdown,
             cuts=self.fusion.cuts,
             peak_memory=self._peak,
             machine=self.machine,

@@ -2,9 +2,9 @@
 
 A checkpoint says "stage 2, after 40 tasks", which means something only under the plan that made it. So it
 holds the decisions too: the cuts and merges that gave the stages, each stage's tile, panel, order and
-parts, and where each value went. A job then resumes whatever the planner would choose today. All that
-leaves the result alone is worked out again for the present machine: the routes, which tiles are kept, and
-how far reading runs ahead.
+parts, and where each value went. A job then resumes whatever the planner would choose today. The rest
+is worked out again for the present machine: which tiles are kept, how far reading runs ahead, and the
+routes, of which another may round differently.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from ooc import graph
 from ooc.graph import Node
 from ooc.kernel import Fold, Kernel, Scan, Tile, numpy_semantics
 from ooc.scheduler.fusion.cuts import fuse_as_before
-from ooc.scheduler.fusion.pushdown import push_down
+from ooc.scheduler.fusion.pushdown import Limits, push_down
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination, Output, Plan
 from ooc.scheduler.planning.builder import PlanBuilder
@@ -45,7 +45,8 @@ def decisions_of(plan: Plan, nodes: Sequence[Node]) -> dict[str, Any]:
     """For JSON. `nodes` are those that the plan was made for."""
     return {
         "version": _VERSION,
-        "graph": graph.structure_digest(push_down(nodes)),
+        "pushdown": plan.pushdown,
+        "graph": graph.structure_digest(push_down(nodes, plan.pushdown)),
         "parallel": plan.machine.parallel,
         "cuts": plan.cuts,
         "values": [{"in memory": value.in_memory, **vars(value.destination)} for value in plan.values],
@@ -65,8 +66,11 @@ def decisions_of(plan: Plan, nodes: Sequence[Node]) -> dict[str, Any]:
 def plan_from(
     decisions: Mapping[str, Any], nodes: Sequence[Node], outputs: Sequence[Output], machine: Machine
 ) -> Plan:
-    pushed = push_down(nodes)
-    if decisions.get("version") != _VERSION or decisions["graph"] != graph.structure_digest(pushed):
+    if decisions["version"] != _VERSION:
+        raise CannotRestoreError(_OTHER_RELEASE)
+    limits = Limits(*decisions["pushdown"])
+    pushed = push_down(nodes, limits)
+    if decisions["graph"] != graph.structure_digest(pushed):
         raise CannotRestoreError(_OTHER_RELEASE)
     if decisions["parallel"] != machine.parallel:
         raise CannotRestoreError(
@@ -96,7 +100,7 @@ def plan_from(
                 f"its panels no longer fit: the budget is now {format_bytes(machine.memory)}{on_device}"
             )
         builder.add(draft, destinations, unsplit, problem, inputs, tiling)
-    plan = builder.plan()
+    plan = builder.plan(limits)
     if list(map(_meaning, plan.stages)) != [stage["meaning"] for stage in decisions["stages"]]:
         raise CannotRestoreError(_OTHER_RELEASE)
     return plan

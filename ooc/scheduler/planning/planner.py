@@ -16,9 +16,9 @@ from dataclasses import replace
 from ooc import graph
 from ooc.blocks.boxes import Shape
 from ooc.graph import Apply, Gather, Node
+from ooc.scheduler.fusion import pushdown
 from ooc.scheduler.fusion.cuts import Fusion, Merge, fuse
 from ooc.scheduler.fusion.draft import Draft
-from ooc.scheduler.fusion.pushdown import push_down
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination, Output, Plan
 from ooc.scheduler.planning.builder import IN_MEMORY, PlanBuilder
@@ -46,7 +46,7 @@ _APART_GAIN, _COPY_GAIN, _COPY_BYTES_GAIN = 0.7, 0.9, 0.8
 def make_plan(
     nodes: Sequence[Node], outputs: Sequence[Output], machine: Machine, *, resumable: bool = False
 ) -> Plan:
-    planner = _Planner(push_down(nodes), outputs, machine, resumable)
+    planner = _Planner(pushdown.push_down(nodes), outputs, machine, resumable)
     try:
         return planner.best(machine)
     except DoesNotFitError as error:
@@ -108,7 +108,7 @@ class _Planner:
             room = min(room, _MOST_IN_MEMORY_TO_COPY)
         for draft in fusion.drafts:
             _add_stage(builder, draft, room, wanted)
-        return builder.plan()
+        return builder.plan(pushdown.LIMITS)
 
 
 def _add_stage(builder: PlanBuilder, draft: Draft, room: int, wanted: dict[Node, Shape]) -> None:

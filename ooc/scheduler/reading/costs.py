@@ -166,19 +166,19 @@ def _cost(rates: Rates, x: Profile, spans: list[_Span]) -> Cost:
 
 def _reshape_cost(rates: Rates, x: Profile, spans: list[_Span], tile_bytes: int) -> Cost:
     (axis, consumed, produced), inner = x.details, x.operands[0]
-    made, new = spans[axis : axis + produced], x.shape[axis : axis + produced]
+    regrouped, new = spans[axis : axis + produced], x.shape[axis : axis + produced]
     old = inner.shape[axis : axis + consumed]
-    total, tile = math.prod(s.total for s in made), math.prod(s.tile for s in made)
+    total, tile = math.prod(s.total for s in regrouped), math.prod(s.tile for s in regrouped)
     run = 1
     for i in reversed(range(produced)):
-        if made[i].step != 1:
+        if regrouped[i].step != 1:
             break
-        run *= made[i].tile
-        if made[i].tile != new[i]:
+        run *= regrouped[i].tile
+        if regrouped[i].tile != new[i]:
             break
     by_positions = run < tile and (run == 1 or tile_bytes // x.itemsize * run // tile < SHORT_RUN)
     if by_positions and consumed == 1:
-        reach = 1 + sum((s.tile - 1) * s.step * math.prod(new[i + 1 :]) for i, s in enumerate(made))
+        reach = 1 + sum((s.tile - 1) * s.step * math.prod(new[i + 1 :]) for i, s in enumerate(regrouped))
         source, share = [_Span(total, tile, max(reach / tile, 1.01), None)], 1.0
     else:
         source, left = [], run

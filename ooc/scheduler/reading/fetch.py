@@ -65,8 +65,8 @@ def grid(node: Node) -> Shape:
             inner[node.axes.index(a)] if a in node.axes else size for a, size in enumerate(node.shape)
         )
     if isinstance(node, Reshape):
-        made = node.shape[node.axis : node.axis + node.produced]
-        return (*inner[: node.axis], *made, *inner[node.axis + node.consumed :])
+        regrouped = node.shape[node.axis : node.axis + node.produced]
+        return (*inner[: node.axis], *regrouped, *inner[node.axis + node.consumed :])
     return inner
 
 
@@ -150,7 +150,7 @@ def _groups(keys: np.ndarray) -> list[np.ndarray]:
 
 def _from_reshape(node: Reshape, index: Sequence[Index], out: np.ndarray) -> None:
     x, axis, stop = node.operands[0], node.axis, node.axis + node.produced
-    before, made, after = index[:axis], index[axis:stop], index[stop:]
+    before, regrouped, after = index[:axis], index[axis:stop], index[stop:]
     new, old = node.shape[axis:stop], x.shape[axis : axis + node.consumed]
     flat_shape = (*out.shape[:axis], math.prod(out.shape[axis:stop]), *out.shape[stop:])
     try:
@@ -159,13 +159,13 @@ def _from_reshape(node: Reshape, index: Sequence[Index], out: np.ndarray) -> Non
         flat, is_copy = np.empty(flat_shape, out.dtype), True
 
     # The selection is runs of `length` consecutive elements, one for each position of `leading` axes.
-    leading, length, offset = len(made), 1, 0
-    while leading and _is_run(made[leading - 1]) and length == math.prod(new[leading:]):
+    leading, length, offset = len(regrouped), 1, 0
+    while leading and _is_run(regrouped[leading - 1]) and length == math.prod(new[leading:]):
         leading -= 1
-        offset, length = made[leading][0] * length, len(made[leading]) * length
+        offset, length = regrouped[leading][0] * length, len(regrouped[leading]) * length
     starts = np.full(1, offset)
     for i in range(leading):
-        starts = np.add.outer(starts, _as_array(made[i]) * math.prod(new[i + 1 :])).ravel()
+        starts = np.add.outer(starts, _as_array(regrouped[i]) * math.prod(new[i + 1 :])).ravel()
 
     if len(starts) == 1 or (length > 1 and out.size // len(starts) >= SHORT_RUN):
         done = 0

@@ -43,6 +43,7 @@ class KernelCache:
             kernel = compile_kernel()
             if next(self._compilations) % _USUAL_KERNELS == 0:
                 compat.forget_library_traces()
+                platforms.return_freed_memory()
         with self._lock:
             self._kernels[key] = kernel
             self._kernels.move_to_end(key)
@@ -215,9 +216,9 @@ def _trace(
     def record(call: Call, results: Any, labels: Binding) -> None:
         results = tuple(results) if isinstance(results, tuple | list) else (results,)
         expected = [(extents(labels, sizes), dtype) for dtype in call.dtypes]
-        if (made := [(x.shape, x.dtype) for x in results]) != expected:
+        if (found := [(x.shape, x.dtype) for x in results]) != expected:
             raise TypeError(
-                f"The kernel of {call.kernel.name} made {made} for a tile, instead of {expected}."
+                f"The kernel of {call.kernel.name} made {found} for a tile, instead of {expected}."
             )
         values.append(_traced(results, labels))
 
