@@ -22,7 +22,8 @@ LAYERS = {
     "ooc": [
         "errors units work",
         "forks",
-        "blocks options",
+        "options",
+        "blocks",
         "kernel",
         "graph",
         "ops scheduler",

@@ -15,12 +15,14 @@ from ooc.blocks.formats.flat import FlatReader
 from ooc.blocks.formats.registry import recognise
 from ooc.blocks.formats.zarr.facts import check_tree, members_of, saved_tree
 from ooc.blocks.formats.zarr.reader import MISSING_ADVICE, ZarrReader
-from ooc.blocks.io.places import REQUESTS_AT_ONCE, Place
+from ooc.blocks.io.blobs import REQUESTS_AT_ONCE
+from ooc.blocks.io.places import Place
 from ooc.blocks.io.strided import slab_shape
 from ooc.blocks.io.zip import ZipPlace
 from ooc.blocks.opening import locate, select
 from ooc.blocks.reader import Reader
 from ooc.errors import CorruptDataError
+from ooc.options import resolve
 
 # The bytes that one thread reads at a time, and that all of them may hold together.
 _SLAB = 2**23
@@ -44,7 +46,7 @@ def verify(
         >>> np.savez("a.npz", x=np.ones(3), y=np.zeros(2))
         >>> ooc.verify("a.npz")
     """
-    place = locate(path, key, storage_options)
+    place = locate(path, key, resolve({"storage_options": storage_options}).storage_options)
     found = recognise(place)
     # Arrays that may be sound but cannot be read here, as for want of a codec. They must not hide damage.
     unreadable: list[ValueError] = []

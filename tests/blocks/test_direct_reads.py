@@ -8,7 +8,7 @@ import pytest
 
 import ooc
 from ooc.blocks.io import uncached
-from ooc.blocks.io.places import LocalBlob
+from ooc.blocks.io.blobs import LocalBlob
 
 
 @pytest.fixture

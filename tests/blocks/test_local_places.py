@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from ooc.blocks.io import places
+from ooc.blocks.io import blobs
 from ooc.blocks.io.places import LocalPlace
 
 DATA = np.random.default_rng(0).integers(0, 256, (40, 100), np.uint8)
@@ -47,7 +47,7 @@ def test_calls_that_exist_and_refuse(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOSYS, "not implemented")
 
-    monkeypatch.setattr(places, "_LONGEST_READ", 250)
+    monkeypatch.setattr(blobs, "_LONGEST_READ", 250)
     monkeypatch.setattr(os, "preadv", limited_preadv)
     monkeypatch.setattr(os, "posix_fadvise", refuse, raising=False)
     assert_reads_right(tmp_path)

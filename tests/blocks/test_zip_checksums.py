@@ -11,7 +11,7 @@ import zarr
 
 import ooc
 from ooc.blocks.io import zip as zip_module
-from ooc.blocks.io.places import LocalBlob
+from ooc.blocks.io.blobs import LocalBlob
 from ooc.blocks.io.running_crc import RunningCrc
 from ooc.blocks.opening import open_reader
 from tests.support.reader_checks import flip_bit, read_all, read_box, sample

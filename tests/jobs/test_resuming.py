@@ -131,7 +131,7 @@ def retune(monkeypatch):
     "expression", [double, lambda x: x.std(0), lambda x: x.T @ x, lambda x: (x * x)[::-1], many_stages]
 )
 def test_a_job_resumes_after_the_planner_is_retuned(expression, tmp_path, monkeypatch, caplog):
-    values = np.tile(X, (6, 1)).astype("f8")
+    values = np.tile(X, (12, 1)).astype("f8")
     job, lazy = {"values": values, "memory": "100kB", "device": "cpu"}, expression(ooc.asarray(values))
     uninterrupted, work = run(expression, tmp_path / "once.zarr", **job)
     interrupt(expression, tmp_path / "y.zarr", limit=0.9 * work, **job)

@@ -308,3 +308,11 @@ def test_a_failed_part_of_a_large_upload_is_sent_again_alone(bucket, service):
     Remote(f"{bucket.url}/x", bucket.options).put(data)
     assert sorted(parts) == ["1", "2", "2"]
     assert bucket.client.get_object(Bucket=bucket.name, Key="x")["Body"].read() == data
+
+
+def test_verify_takes_its_credentials_from_config(bucket):
+    url = f"{bucket.url}/x.zarr"
+    ooc.asarray(SMALL).store(url)
+    bucket.put("x.zarr/c/0/0", bytes(SMALL.nbytes + 4))
+    with pytest.raises(ooc.CorruptDataError):
+        ooc.verify(url)

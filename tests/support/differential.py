@@ -26,7 +26,7 @@ import numpy as np
 import zarr
 
 import ooc
-from ooc.blocks.io import places, space, uncached
+from ooc.blocks.io import blobs, space, uncached
 from ooc.blocks.workspaces.base import Workspace
 from ooc.ops.products import blas
 from ooc.scheduler.runtime.stream import Stream
@@ -358,7 +358,7 @@ def watching_routes():
 
     patches = [
         watch(blas, "_usual_float_mode", "BLAS"),
-        watch(places, "read_uncached", "direct reads", bool),
+        watch(blobs, "read_uncached", "direct reads", bool),
         # Otherwise a busy disk would turn direct reads off for the rest of the run.
         mock.patch.object(uncached, "_SLOW_BYTES_PER_SECOND", 0),
         watch(Stream, "_spares_for", "recycled buffers"),

@@ -8,9 +8,10 @@ import numpy as np
 
 from ooc.blocks.boxes import Box, ceil_div
 from ooc.blocks.formats.flat import FlatReader
+from ooc.blocks.io.blobs import BlobFile
 from ooc.blocks.io.limits import MalformedError
 from ooc.blocks.io.lines import numbered_lines
-from ooc.blocks.io.places import BlobFile, Place
+from ooc.blocks.io.places import Place
 from ooc.blocks.io.strided import PIECE
 from ooc.blocks.reader import Packing, Reader
 

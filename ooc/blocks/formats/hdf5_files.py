@@ -10,8 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from ooc.blocks.extras import require
+from ooc.blocks.io.blobs import BlobFile
 from ooc.blocks.io.limits import MalformedError
-from ooc.blocks.io.places import BlobFile, LocalPlace, Place
+from ooc.blocks.io.places import LocalPlace, Place
 
 MAGIC = b"\x89HDF\r\n\x1a\n"
 # Within a process, HDF5 opens a file again only with the flags that it is already open with, and h5py does

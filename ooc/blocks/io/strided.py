@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ooc.blocks.boxes import Box, Shape, box_shape, chunks_in, whole_box
+from ooc.blocks.io.blobs import Blob
 from ooc.blocks.io.checksums import crc32c
-from ooc.blocks.io.places import Blob
 
 # Small enough to stay in the processor's cache between reading, checksumming and copying.
 PIECE = 2**19

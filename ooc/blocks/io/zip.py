@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ooc.blocks.io.blobs import Blob, BlobFile
 from ooc.blocks.io.limits import MalformedError
-from ooc.blocks.io.places import Blob, BlobFile, Place, Version, check_unchanged
+from ooc.blocks.io.places import Place, Version, check_unchanged
 from ooc.blocks.io.running_crc import RunningCrc, crc_of
 from ooc.blocks.io.strided import as_bytes
 from ooc.errors import CorruptDataError

@@ -152,9 +152,9 @@ class Journal(Workspace):
 
     def _anchor(self) -> None:
         """Make the folders that a checkpoint refers to durable, and keep sweeps away from them."""
-        held = [*self._works, *([self._spill_folder.path] if self._spill_folder else [])]
+        folders = [*self._works, *([self._spill_folder.path] if self._spill_folder else [])]
         unsynced = []
-        for folder in set(held) - self._anchored:
+        for folder in set(folders) - self._anchored:
             pointer = os.path.join(folder, cleaning.CHECKPOINT_POINTER)
             with durable.opened(pointer, os.O_WRONLY | os.O_CREAT) as descriptor:
                 # Not truncated first: a resumed job already relies on it.
@@ -162,7 +162,7 @@ class Journal(Workspace):
             unsynced += [pointer, folder, os.path.dirname(folder)]
         unsynced += [os.path.dirname(s.side) for s in self._spills.values() if s.side not in self._recorded]
         durable.sync_paths(list(dict.fromkeys(unsynced)))
-        self._anchored.update(held)
+        self._anchored.update(folders)
 
 
 def _spill_sink(side: str, shape: Sequence[int], dtype: np.dtype, chunks: Sequence[int]) -> ZarrSink:

@@ -11,7 +11,7 @@ import numpy as np
 
 from ooc import graph
 from ooc.blocks.boxes import Shape, ceil_div
-from ooc.blocks.io.places import Blob, RemoteBlob
+from ooc.blocks.io.blobs import Blob, RemoteBlob
 from ooc.blocks.memory import MemoryReader
 from ooc.blocks.reader import Layout
 from ooc.graph import Concat, Gather, Node, Reshape, Slice, Source, View

@@ -15,9 +15,10 @@ from ooc.blocks.formats.zarr.codecs import encode_chunk, written_codecs
 from ooc.blocks.formats.zarr.facts import array_checksum, new_facts, pack_chunk_set, tree_checksum
 from ooc.blocks.formats.zarr.metadata import array_fields, chunk_key, parse_spec
 from ooc.blocks.formats.zarr.shards import ABSENT, Sharding, sharding_settings
+from ooc.blocks.io.blobs import Blob
 from ooc.blocks.io.checksums import CHECKSUM_BYTES, ends_in_checksum
 from ooc.blocks.io.limits import MAX_CHUNK_BYTES
-from ooc.blocks.io.places import Blob, LocalPlace
+from ooc.blocks.io.places import LocalPlace
 from ooc.errors import CorruptDataError
 from ooc.units import format_bytes
 

@@ -16,9 +16,10 @@ from ooc.blocks.boxes import Box, Shape, ceil_div, chunks_in, position_in
 from ooc.blocks.formats.zarr.facts import DISOWN, own_facts
 from ooc.blocks.formats.zarr.metadata import Document, Spec, find_document, parse_spec
 from ooc.blocks.formats.zarr.shards import ABSENT
+from ooc.blocks.io.blobs import REQUESTS_AT_ONCE, Blob
 from ooc.blocks.io.checksums import CHECKSUM_BYTES, checksum_bytes
 from ooc.blocks.io.limits import MalformedError
-from ooc.blocks.io.places import REQUESTS_AT_ONCE, Blob, LocalPlace, Place, changed_error, place_of
+from ooc.blocks.io.places import LocalPlace, Place, changed_error, place_of
 from ooc.blocks.io.remote import Remote
 from ooc.blocks.io.strided import PIECE, c_strides, read_box, read_box_and_checksum, view_of
 from ooc.blocks.reader import Layout, Reader

@@ -10,7 +10,7 @@ import numpy as np
 
 from ooc.blocks.boxes import Shape, chunks_in, whole_box
 from ooc.blocks.formats.zarr.codecs import Pipeline, encode_chunk, written_codecs
-from ooc.blocks.io.places import Blob
+from ooc.blocks.io.blobs import Blob
 from ooc.errors import CorruptDataError
 
 CODEC = "sharding_indexed"
