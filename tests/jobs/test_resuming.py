@@ -128,7 +128,7 @@ def retune(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "expression", [double, lambda x: x.std(0), lambda x: x.T @ x, lambda x: (x * x)[::-1], many_stages]
+    "expression", [double, lambda x: x.std(0), lambda x: x.T @ x, lambda x: (x * x)[1:], many_stages]
 )
 def test_a_job_resumes_after_the_planner_is_retuned(expression, tmp_path, monkeypatch, caplog):
     values = np.tile(X, (12, 1)).astype("f8")
