@@ -156,8 +156,13 @@ class Apply(Node):
 
 
 def source(reader: Reader) -> Node:
-    node = Source((), reader.shape, reader.dtype, reader)
+    node = as_stored(reader)
     return transpose(node, range(node.ndim)[::-1]) if reader.transposed else node
+
+
+def as_stored(reader: Reader) -> Source:
+    """With the axes in the reader's own order."""
+    return Source((), reader.shape, reader.dtype, reader)
 
 
 def constant(value: Any, dtype: Any = None) -> Node:

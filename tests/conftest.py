@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import ooc
+from ooc.scheduler.planning import replay
 from ooc.scheduler.runtime import compiler
 from tests.support.folders import ROOT, SHARED
 from tests.support.s3_service import bucket, service  # noqa: F401
@@ -76,3 +77,9 @@ def shared_data():
 def nothing_compiled(monkeypatch):
     """For a test that counts on a compilation, which an earlier test might have made."""
     monkeypatch.setattr(compiler.KERNELS, "_kernels", collections.OrderedDict())
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_plans():
+    """A test that changes the planner must neither get another test's plan, nor leave its own."""
+    replay._plans.clear()

@@ -67,6 +67,7 @@ class Plan:
     pushdown: Limits
     # The nodes that end a stage, by their places in a walk of the graph.
     cuts: tuple[int, ...]
+    lane_bytes: int
     peak_memory: int
     machine: Machine
     resumable: bool

@@ -19,18 +19,26 @@ from ooc.scheduler.program import Phase, Program
 from ooc.scheduler.tiling import Tiling
 
 
-class EarlierResult(Reader):
-    """Stands, in a plan, for the result of an earlier stage."""
+class StandIn(Reader):
+    """Takes the place of an array in a plan, until the plan is bound to one that can be read."""
 
-    def __init__(self, slot: int, shape: Shape, dtype: np.dtype, layout: Layout) -> None:
-        self.slot, self.shape, self.dtype, self.layout = slot, shape, dtype, layout
-        self.name = self.token = f"value {slot}"
+    def __init__(self, name: str, shape: Shape, dtype: np.dtype, layout: Layout) -> None:
+        self.shape, self.dtype, self.layout = shape, dtype, layout
+        self.name = self.token = name
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        raise RuntimeError(f"{self.name} has not been computed.")
+        raise RuntimeError(f"{self.name} has not been bound to an array.")
 
     def fingerprint(self) -> None:
         return None
+
+
+class EarlierResult(StandIn):
+    """Stands for the result of an earlier stage."""
+
+    def __init__(self, slot: int, shape: Shape, dtype: np.dtype, layout: Layout) -> None:
+        super().__init__(f"value {slot}", shape, dtype, layout)
+        self.slot = slot
 
 
 class Task(NamedTuple):

@@ -50,10 +50,17 @@ class Fusion:
     needs: list[set[int]]
     # The places of the cut nodes in a walk of the graph.
     cuts: tuple[int, ...]
+    # How long a lane may be; 0 for no lanes. See `draft.py`.
+    lane_bytes: int
 
 
 def fuse(
-    outputs: Sequence[Node], machine: Machine, cut: Iterable[Node] = (), *, merge: Merge = "widely"
+    outputs: Sequence[Node],
+    machine: Machine,
+    cut: Iterable[Node] = (),
+    *,
+    merge: Merge = "widely",
+    lane_bytes: int = 0,
 ) -> Fusion:
     """The stages that compute `outputs`, with at least the values in `cut` kept."""
     nodes = graph.walk(outputs)
@@ -61,7 +68,7 @@ def fuse(
     _cut_what_must_be_read(nodes, cuts)
     _cut_long_kernels(nodes, cuts)
     for remaining in reversed(range(_MOST_ROUNDS)):
-        fusion = _stages(outputs, nodes, cuts, merge)
+        fusion = _stages(outputs, nodes, cuts, merge, lane_bytes)
         repeated = _worth_keeping(fusion.drafts, machine) - cuts
         if not repeated:
             return fusion
@@ -70,13 +77,15 @@ def fuse(
             if remaining
             else {n for n in nodes if isinstance(n, Apply) and isinstance(n.kernel, Fold)}
         )
-    return _stages(outputs, nodes, cuts, merge)
+    return _stages(outputs, nodes, cuts, merge, lane_bytes)
 
 
-def fuse_as_before(outputs: Sequence[Node], cuts: Iterable[int], merges: Sequence[Sequence]) -> Fusion | None:
-    """The stages that had these `Fusion.cuts` and `Draft.merges`, or None if they are no longer possible."""
+def fuse_as_before(
+    outputs: Sequence[Node], cuts: Iterable[int], lane_bytes: int, merges: Sequence[Sequence]
+) -> Fusion | None:
+    """The stages that had these cuts, lanes and `Draft.merges`, or None if they are no longer possible."""
     nodes = graph.walk(outputs)
-    apart = _drafts(outputs, nodes, {nodes[place] for place in cuts})
+    apart = _drafts(outputs, nodes, {nodes[place] for place in cuts}, lane_bytes)
     unused = {d.results[0].slot: (d, needs) for d, needs in zip(apart.drafts, apart.needs, strict=True)}
 
     def merged(slot: int, *absorbed: Sequence) -> tuple[Draft, set[int]]:
@@ -138,9 +147,11 @@ def _cut_long_kernels(nodes: list[Node], cuts: set[Node]) -> None:
                 cones.pop(x, None)
 
 
-def _stages(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node], merge: Merge) -> Fusion:
+def _stages(
+    outputs: Sequence[Node], nodes: list[Node], cuts: set[Node], merge: Merge, lane_bytes: int
+) -> Fusion:
     while True:
-        fusion = _drafts(outputs, nodes, cuts)
+        fusion = _drafts(outputs, nodes, cuts, lane_bytes)
         # One draft may have fused a value before another found that it has to be cut.
         if not any(
             term.node in cuts and term.node != fusion.values[draft.results[0].slot]
@@ -154,7 +165,7 @@ def _stages(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node], merge: 
     return replace(fusion, drafts=drafts, needs=needs)
 
 
-def _drafts(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node]) -> Fusion:
+def _drafts(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node], lane_bytes: int) -> Fusion:
     """A stage for each output, and for each cut that they need."""
     values = list(outputs)
     slots: dict[Node, list[int]] = defaultdict(list)
@@ -172,7 +183,7 @@ def _drafts(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node]) -> Fusi
                 values.append(node)
             kept[node] = slots[node][0]
         for slot in slots.get(node, ()):
-            draft = draft_of(node, slot, cuts)
+            draft = draft_of(node, slot, cuts, lane_bytes)
             loads = [term.node for term in draft.terms if term.loaded]
             under = graph.walk(loads, lambda n, root=node: n.operands if n == root or n not in cuts else ())  # type: ignore[misc]
             drafts.append(draft)
@@ -180,7 +191,9 @@ def _drafts(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node]) -> Fusi
             needed.update(needs[-1])
     drafts.reverse()
     requires = [{kept[x] for x in wanted} for wanted in reversed(needs)]
-    return Fusion(values, kept, drafts, requires, tuple(i for i, node in enumerate(nodes) if node in cuts))
+    return Fusion(
+        values, kept, drafts, requires, tuple(i for i, node in enumerate(nodes) if node in cuts), lane_bytes
+    )
 
 
 def _merged(

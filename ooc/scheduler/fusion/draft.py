@@ -8,12 +8,16 @@ product, the maximum and the write run. In the code, labels are the numbers 0, 1
 
 A fold joins the draft only if it is wanted over all the loops around it. In `a - a.mean(0)` the mean
 lacks the loop over rows, and would be computed again for every tile of them, so it is cut instead.
+
+Unless those loops are short enough to be taken whole, as a *lane*. If a row of `x` fits, the maxima in
+`exp(x - x.max(1, keepdims=True))` lack no loop any more, and fold the very tile that the subtraction uses.
+The same rule gives `x.T @ f(x @ w)` one pass over `x`, and keeps the scores of attention in the kernel.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -27,6 +31,9 @@ from ooc.scheduler.program import Binding, extents
 _MOST_PHASES, _MOST_TERMS, _DEEPEST_FOLD = 4, 160, 100
 # An axis that only one of two stages has does not keep them apart if it is short enough to be whole.
 _SHORT_AXIS = 256
+# A lane may also take whole an axis that has nothing to do with the value, such as the columns of `v` in
+# `softmax(q @ k.T) @ v`. That makes every tile wider and saves no read of it, so it has to be short.
+_LONGEST_UNRELATED_AXIS = 4096
 
 
 class Term(NamedTuple):
@@ -157,9 +164,9 @@ class Draft:
         return (term for term in self.terms if term.shared and not term.loaded)
 
 
-def draft_of(root: Node, slot: int, cuts: set[Node]) -> Draft:
+def draft_of(root: Node, slot: int, cuts: set[Node], lane_bytes: int) -> Draft:
     """The stage that computes `root` from sources and `cuts`. What cannot be fused is added to `cuts`."""
-    labelling = _Labelling(root, cuts)
+    labelling = _Labelling(root, cuts, lane_bytes)
     term = labelling.term_for(root, labelling.labels, 0, 0)
     labelling.draft.results.append(Result(slot, term, labelling.labels, tuple(reversed(labelling.spaces))))
     return labelling.draft
@@ -168,8 +175,8 @@ def draft_of(root: Node, slot: int, cuts: set[Node]) -> Draft:
 class _Labelling:
     """Walks down from a result. `level` counts the folds above a node, and `depth` all kernels above it."""
 
-    def __init__(self, root: Node, cuts: set[Node]) -> None:
-        self.root, self.cuts, self.draft = root, cuts, Draft()
+    def __init__(self, root: Node, cuts: set[Node], lane_bytes: int) -> None:
+        self.root, self.cuts, self.lane_bytes, self.draft = root, cuts, lane_bytes, Draft()
         self.labels = tuple(self.draft.new_label(size) for size in root.shape)
         # The loops at each level, and the labels that each level's folds add for the next.
         self.spaces = [frozenset(label for label in self.labels if label is not None)]
@@ -188,8 +195,13 @@ class _Labelling:
             folded = [
                 x for x in range(node.ndim, len(node.sizes)) if x not in node.whole and node.sizes[x] != 1
             ]
-            if self._can_join(node, at, folded, level, depth):
-                term = Term(node, self._binding(node, at, folded, level), False)
+            lacking = self.spaces[level] - set(at)
+            in_lanes = self._in_lanes(node, folded, lacking)
+            folded = [x for x in folded if x not in in_lanes]
+            if self._can_join(node, lacking, folded, in_lanes, level, depth):
+                if not isinstance(node.kernel, Elementwise):
+                    self.draft.whole |= lacking
+                term = Term(node, self._binding(node, at, folded, in_lanes, level), False)
                 for x, own in zip(node.operands, node.labels, strict=True):
                     labels = tuple(term.binding[label] for label in own)
                     args.append(self.term_for(x, labels, level + bool(folded), depth + 1))
@@ -199,22 +211,52 @@ class _Labelling:
         self._terms[node, at, level] = term
         return term
 
-    def _can_join(self, node: Apply, at: Binding, folded: list[int], level: int, depth: int) -> bool:
+    def _in_lanes(self, node: Apply, folded: list[int], lacking: Set[int]) -> dict[int, int]:
+        """For each folded axis of `node`, a label of the same length that its result lacks, if any."""
+        free, pairs = sorted(lacking) if self.lane_bytes else [], {}
+        for own in folded:
+            if twins := [label for label in free if self.draft.sizes[label] == node.sizes[own]]:
+                pairs[own] = twins[0]
+                free.remove(twins[0])
+        return pairs
+
+    def _fits_lane(self, node: Apply, loops: Set[int], in_lanes: Mapping[int, int]) -> bool:
+        """Whether to take `loops` whole, so that `node` need not be cut."""
+        sizes, itemsize = self.draft.sizes, max(x.dtype.itemsize for x in (node, *node.operands))
+        unrelated = math.prod(sizes[label] for label in loops - set(in_lanes.values()))
+        length = math.prod(sizes[label] for label in loops | set(in_lanes.values()))
+        return length * itemsize <= self.lane_bytes and unrelated <= min(node.size, _LONGEST_UNRELATED_AXIS)
+
+    def _can_join(
+        self,
+        node: Apply,
+        lacking: Set[int],
+        folded: list[int],
+        in_lanes: Mapping[int, int],
+        level: int,
+        depth: int,
+    ) -> bool:
         if isinstance(node.kernel, Elementwise):
             return True
         # A loop that the value lacks would compute it again for each tile.
-        if self.spaces[level] - self.draft.whole - set(at):
+        if (loops := lacking - self.draft.whole) and not self._fits_lane(node, loops, in_lanes):
+            return False
+        if not (folded or in_lanes or loops):
+            return True
+        if depth > _DEEPEST_FOLD or len(self.draft.terms) > _MOST_TERMS:
             return False
         if not folded:
             return True
-        if depth > _DEEPEST_FOLD or len(self.draft.terms) > _MOST_TERMS or level + 1 == _MOST_PHASES:
+        if level + 1 == _MOST_PHASES:
             return False
         # The folds of one level run in the same loops.
         return level == len(self._added) or extents(self._added[level], self.draft.sizes) == extents(
             folded, node.sizes
         )
 
-    def _binding(self, node: Apply, at: Binding, folded: list[int], level: int) -> Binding:
+    def _binding(
+        self, node: Apply, at: Binding, folded: list[int], in_lanes: Mapping[int, int], level: int
+    ) -> Binding:
         draft, binding = self.draft, list(at)
         if folded and level == len(self._added):
             self._added.append(tuple(draft.new_label(node.sizes[label]) for label in folded))
@@ -222,8 +264,8 @@ class _Labelling:
                 self.spaces[level] | {label for label in self._added[level] if label is not None}
             )
         for own in range(node.ndim, len(node.sizes)):
-            if own in folded:
-                binding.append(self._added[level][folded.index(own)])
+            if own in folded or own in in_lanes:
+                binding.append(in_lanes[own] if own in in_lanes else self._added[level][folded.index(own)])
                 continue
             if (node.call, at, own) not in self._private:
                 self._private[node.call, at, own] = draft.new_label(node.sizes[own])

@@ -160,7 +160,7 @@ def _still_packed(node: Node) -> tuple[Node, Packing] | None:
     """The packed bytes of `node`, if its moves keep the elements of each byte together."""
     if isinstance(node, Source):
         packing = node.reader.packing
-        return (Source((), packing.raw.shape, packing.raw.dtype, packing.raw), packing) if packing else None
+        return (graph.as_stored(packing.raw), packing) if packing else None
     last = node.ndim - 1
     if isinstance(node, Concat) and node.axis != last:
         parts = [_still_packed(x) if x.dtype == node.dtype else None for x in node.operands]

@@ -104,6 +104,7 @@ class PlanBuilder:
             output_count=len(self.outputs),
             pushdown=pushdown,
             cuts=self.fusion.cuts,
+            lane_bytes=self.fusion.lane_bytes,
             peak_memory=self._peak,
             machine=self.machine,
             resumable=self.resumable,

@@ -49,6 +49,7 @@ def decisions_of(plan: Plan, nodes: Sequence[Node]) -> dict[str, Any]:
         "graph": graph.structure_digest(push_down(nodes, plan.pushdown)),
         "parallel": plan.machine.parallel,
         "cuts": plan.cuts,
+        "lane bytes": plan.lane_bytes,
         "values": [{"in memory": value.in_memory, **vars(value.destination)} for value in plan.values],
         "stages": [
             {
@@ -76,7 +77,9 @@ def plan_from(
         raise CannotRestoreError(
             "one run had several workers and the other did not, so they add up differently"
         )
-    fusion = fuse_as_before(pushed, decisions["cuts"], [stage["merges"] for stage in decisions["stages"]])
+    fusion = fuse_as_before(
+        pushed, decisions["cuts"], decisions["lane bytes"], [stage["merges"] for stage in decisions["stages"]]
+    )
     if fusion is None:
         raise CannotRestoreError(_OTHER_RELEASE)
     builder = PlanBuilder(fusion, outputs, machine, resumable=True)

@@ -24,6 +24,7 @@ from ooc.scheduler.plan import Destination, Output, Plan
 from ooc.scheduler.planning.builder import IN_MEMORY, PlanBuilder
 from ooc.scheduler.planning.chunking import LARGEST_CHUNK, default_chunks, spill_chunks
 from ooc.scheduler.planning.refusal import DoesNotFitError, refusal
+from ooc.scheduler.planning.replay import replayed
 from ooc.scheduler.planning.search import choose_tiling
 from ooc.scheduler.planning.tile_costs import Problem
 from ooc.scheduler.program import Program, extents
@@ -46,11 +47,14 @@ _APART_GAIN, _COPY_GAIN, _COPY_BYTES_GAIN = 0.7, 0.9, 0.8
 def make_plan(
     nodes: Sequence[Node], outputs: Sequence[Output], machine: Machine, *, resumable: bool = False
 ) -> Plan:
-    planner = _Planner(pushdown.push_down(nodes), outputs, machine, resumable)
-    try:
-        return planner.best(machine)
-    except DoesNotFitError as error:
-        raise refusal(planner.feasible, machine, planner.nodes, outputs, error.draft) from None
+    def plan_afresh() -> Plan:
+        planner = _Planner(pushdown.push_down(nodes), outputs, machine, resumable)
+        try:
+            return planner.best(machine)
+        except DoesNotFitError as error:
+            raise refusal(planner.feasible, machine, planner.nodes, outputs, error.draft) from None
+
+    return replayed(nodes, (tuple(outputs), machine, resumable), plan_afresh)
 
 
 class _Planner:
@@ -64,14 +68,20 @@ class _Planner:
 
     def best(self, machine: Machine) -> Plan:
         plan, fusion = self.feasible(machine)
+        if len(fusion.drafts) > 1:
+            with suppress(DoesNotFitError):
+                lanes = fuse(self.nodes, machine, lane_bytes=_lane_bytes(machine))
+                if lanes.cuts != fusion.cuts and (other := self._plan(lanes, machine, {})).score < plan.score:
+                    plan, fusion = other, lanes
         if any(draft.widened for draft in fusion.drafts):
             with suppress(DoesNotFitError):
-                apart = fuse(self.nodes, machine, merge="strictly")
+                apart = fuse(self.nodes, machine, merge="strictly", lane_bytes=fusion.lane_bytes)
                 if (other := self._plan(apart, machine, {})).score < plan.score * _APART_GAIN:
                     plan, fusion = other, apart
         if wanted := _badly_laid_out(plan, fusion):
             with suppress(DoesNotFitError):
-                other = self._plan(fuse(self.nodes, machine, {*fusion.kept, *wanted}), machine, wanted)
+                copied = fuse(self.nodes, machine, {*fusion.kept, *wanted}, lane_bytes=fusion.lane_bytes)
+                other = self._plan(copied, machine, wanted)
                 moved, other_moved = (p.bytes_read + p.bytes_written for p in (plan, other))
                 if other.score < plan.score * _COPY_GAIN or other_moved < moved * _COPY_BYTES_GAIN:
                     return other
@@ -109,6 +119,11 @@ class _Planner:
         for draft in fusion.drafts:
             _add_stage(builder, draft, room, wanted)
         return builder.plan(pushdown.LIMITS)
+
+
+def _lane_bytes(machine: Machine) -> int:
+    """The longest lane worth trying, since a kernel holds several values and tiles are read ahead."""
+    return min((machine.device_memory or machine.memory // machine.sharers) // 16, machine.rates.cached_bytes)
 
 
 def _add_stage(builder: PlanBuilder, draft: Draft, room: int, wanted: dict[Node, Shape]) -> None:

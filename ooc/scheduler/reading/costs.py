@@ -71,7 +71,7 @@ def profile(node: Node) -> Profile:
         operands, shares = _typical_parts(node)
         details: tuple = node.axis, shares
     elif isinstance(node, Gather):
-        details = node.axis, _known_spacing(operands[1])
+        details = node.axis, known_spacing(operands[1])
     else:
         details = node.parameters()[2:]
     inner = tuple(map(profile, operands))
@@ -91,7 +91,7 @@ def _typical_parts(node: Concat) -> tuple[tuple[Node, ...], tuple[float, ...]]:
     return tuple(shares), tuple(shares.values())
 
 
-def _known_spacing(positions: Node) -> float | None:
+def known_spacing(positions: Node) -> float | None:
     """The average step between positions, if they are in memory and ascend."""
     if isinstance(positions, Source) and isinstance(positions.reader, MemoryReader):
         sample = positions.reader.array[:: ceil_div(positions.size, 4096)].astype(np.int64)
