@@ -35,6 +35,7 @@ class Job:
 def import_ooc():
     """ooc loads its parts on first use, and imports are not timed."""
     for part in (
+        "namespace.products",
         "namespace.reductions",
         "namespace.running",
         "jobs.store",
