@@ -193,7 +193,9 @@ def interrupt(pid):
 
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
 def test_an_error_stops_every_worker_and_the_job_resumes(client, tmp_path, error):
-    upset = probes.fail if error is OSError else interrupt(os.getpid())
+    stop = probes.fail if error is OSError else interrupt(os.getpid())
+    # One worker may be far ahead while the other still compiles the first task, before any checkpoint.
+    upset = functools.partial(probes.once_there, str(tmp_path / ".c.zarr.ooc-work/checkpoint"), stop)
     x = probed(ROWS, tmp_path / "log", upset=upset, at=380, pause=0.01)
     with pytest.raises(error):
         store_rows(x, tmp_path / "c.zarr", client)

@@ -62,6 +62,14 @@ class Probe(Reader):
         out[...] = self.values[box]
 
 
+def once_there(path, action):
+    deadline = time.monotonic() + 120
+    while not os.path.exists(path):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    action()
+
+
 def probed(values, log, **settings):
     return ooc.asarray(Probe(values, log, **settings))
 
