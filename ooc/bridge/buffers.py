@@ -19,8 +19,9 @@ import numpy as np
 from ooc import graph
 from ooc.blocks.adapters.numpy_memmap import MappedReader
 from ooc.blocks.boxes import Box, Shape, box_shape, chunks_in, whole_box
+from ooc.blocks.io.checksums import crc32c
 from ooc.blocks.io.space import is_in_memory
-from ooc.blocks.io.strided import crc32c, slab_shape
+from ooc.blocks.io.strided import slab_shape
 from ooc.blocks.memory import MemoryReader
 from ooc.blocks.reader import Reader
 from ooc.blocks.workspaces.scratch import Scratch

@@ -16,9 +16,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ooc import graph
+from ooc.blocks.io.strided import slab_shape
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
-from ooc.jobs.runner import Runner, c_order_slab
+from ooc.jobs.runner import Runner
 
 _CHANCE = 1e-9
 # The sample starts this small, and grows only while the result looks too large and is not yet proved to be.
@@ -51,7 +52,7 @@ def with_room_for_positions(runner: Runner, mask: Node, slab_length: int) -> Nod
 
     if runner.has_disk(8 * mask.size):
         return mask
-    mask = runner.for_slabs(mask, c_order_slab(mask.shape, slab_length))
+    mask = runner.for_slabs(mask, slab_shape(mask.shape, slab_length))
     _judge(runner, mask, estimate, _LARGEST_MASK_SAMPLE, 8, "positions")
     return mask
 
@@ -73,7 +74,7 @@ def with_room_for_distinct(runner: Runner, x: Node, slab_length: int, bytes_each
 
     if runner.has_disk(most * bytes_each):
         return x
-    x = runner.for_slabs(x, c_order_slab(x.shape, slab_length))
+    x = runner.for_slabs(x, slab_shape(x.shape, slab_length))
     largest = max(_LARGEST_VALUE_SAMPLE, runner.budget // _BYTES_PER_DRAW)
     _judge(runner, x, estimate, largest, bytes_each, "distinct values")
     return x

@@ -18,11 +18,11 @@ from ooc.jobs.compute import PERSISTED_SHARE, plan_in_memory
 from ooc.jobs.runner import Runner
 from ooc.jobs.shared_parts import shared_by_slabs
 from ooc.jobs.to_jax import check_divisible, placement
+from ooc.kernel import numpy_semantics
 from ooc.options import Options
 from ooc.scheduler.executors.choice import machine_for
 from ooc.scheduler.fusion.pushdown import push_down
 from ooc.scheduler.planning.refusal import too_little
-from ooc.scheduler.runtime.compiler import numpy_semantics
 from ooc.scheduler.runtime.devices import find_devices
 from ooc.units import format_bytes, parse_bytes
 

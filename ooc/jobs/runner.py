@@ -21,6 +21,7 @@ import numpy as np
 
 from ooc import graph
 from ooc.blocks.boxes import Box, Shape, ceil_div
+from ooc.blocks.io.strided import slab_shape
 from ooc.blocks.memory import MemoryReader
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
@@ -155,7 +156,7 @@ class Runner:
         """As `slabs`, for boxes whose elements are consecutive in C order. `x` needs no preparing."""
         if not x.size:
             return self.slabs(x, x.shape)
-        slab = c_order_slab(x.shape, most_elements)
+        slab = slab_shape(x.shape, most_elements)
         x = self.for_slabs(x, slab)
         # A copy only saves time, so work that has no memory or disk for one goes on without.
         with suppress(MemoryBudgetError):
@@ -207,13 +208,6 @@ class Runner:
     def _refusal(self, cause: str, enough: int, remedy: str = "") -> MemoryBudgetError:
         # The message has three digits, and rounding to them must not fall short.
         return too_little(self.caller, "memory", self.budget, cause, int(enough * 1.01) + 1, remedy)
-
-
-def c_order_slab(shape: Shape, most_elements: int) -> Shape:
-    """The largest box, of one element at least, whose elements are consecutive in C order."""
-    return tuple(
-        min(max(most_elements // math.prod(shape[axis + 1 :]), 1), size) for axis, size in enumerate(shape)
-    )
 
 
 def _boxes(shape: Shape, slab: Shape) -> Iterator[Box]:

@@ -24,11 +24,12 @@ from ooc.blocks.sink import Sink
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
 from ooc.jobs.compute import run
+from ooc.kernel import numpy_semantics
 from ooc.options import Options, available_memory
 from ooc.scheduler.executors.choice import machine_for
 from ooc.scheduler.plan import Output
 from ooc.scheduler.planning.planner import make_plan
-from ooc.scheduler.runtime.compiler import KERNELS, numpy_semantics
+from ooc.scheduler.runtime.compiler import KERNELS
 from ooc.scheduler.runtime.devices import find_devices, free_device_memory
 from ooc.scheduler.runtime.out_of_memory import replanning
 from ooc.scheduler.runtime.prefetch import new_buffer
