@@ -1,4 +1,4 @@
-"""Time ooc against its peers, from a cold page cache, and check every answer. Needs Linux."""
+"""Time ooc against its peers, from a cold or a warm page cache, and check every answer. Needs Linux."""
 
 import argparse
 import json
@@ -25,20 +25,21 @@ def run_job(job, folder, arguments, results):
                 math.inf
                 if tool == "ooc"
                 else max(arguments.patience * report.median(results["ooc"]), _LEAST_PATIENCE_SECONDS)
+                * (1 + job.repeats)
             )
             try:
-                figures, answer = runner.measure(job, tool, folder, arguments.scale, limit)
+                figures, given = runner.measure(job, tool, folder, arguments.scale, limit)
             except runner.FailedError:
                 if tool == "ooc":
                     raise
                 tools.remove(tool)
                 continue
             runs.append(figures)
-            print(f"{job.name}, {tool}: {figures['seconds']:.3g} s", file=sys.stderr)
+            again = f", then {figures['repeat_seconds']:.3g} s" if "repeat_seconds" in figures else ""
+            print(f"{job.name}, {tool}: {figures['seconds']:.3g} s{again}", file=sys.stderr)
             if figures.get("stopped"):
                 tools.remove(tool)
-            if answer.size:
-                answers.append((tool, answer))
+            answers += [(tool, answer) for answer in given]
     if not expected.size:
         expected = next((answer for tool, answer in answers if tool != "ooc"), None)
     if expected is None:

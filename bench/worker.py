@@ -4,8 +4,10 @@ import json
 import logging
 import re
 import resource
+import statistics
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,19 @@ from bench.jobs import suite
 
 def _blocks_read():
     return sum(resource.getrusage(who).ru_inblock for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+
+
+def _peak(earlier_children):
+    # Unlike ru_maxrss, this does not start from the parent's peak.
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()).group(1)) * 1024
+    child = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return max(peak, child * 1024) if child > earlier_children else peak
+
+
+def _forget_peak():
+    """The memory that checking an answer took is not the tool's."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def main(name, tool, folder, scale):
@@ -32,13 +47,21 @@ def main(name, tool, folder, scale):
     children = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     blocks, start = _blocks_read(), time.perf_counter()
     answer = run()
-    seconds, read = time.perf_counter() - start, (_blocks_read() - blocks) * 512
-    # Unlike ru_maxrss, this does not start from the parent's peak.
-    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()).group(1)) * 1024
-    if (child := resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss) > children:
-        peak = max(peak, child * 1024)
-    print(json.dumps({"seconds": seconds, "peak": peak, "read": read}), flush=True)
-    np.save(folder / "answer.npy", [] if answer is None else answer())
+    figures = {"seconds": time.perf_counter() - start, "read": (_blocks_read() - blocks) * 512}
+    figures["peak"], answers, times = _peak(children), [], []
+    for _ in range(job.repeats):
+        if not times and answer:
+            answers.append(np.array(answer()))
+            _forget_peak()
+        del answer
+        getattr(run, "reset", lambda: None)()
+        start = time.perf_counter()
+        answer = run()
+        times.append(time.perf_counter() - start)
+    if times:
+        figures |= {"repeat_seconds": statistics.median(times), "peak": max(figures["peak"], _peak(children))}
+    print(json.dumps(figures), flush=True)
+    np.save(folder / "answer.npy", [*answers, answer()] if answer else [])
 
 
 if __name__ == "__main__":

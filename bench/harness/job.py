@@ -9,6 +9,7 @@ import numpy as np
 
 # A tool gets the job's folder and does what is not timed, such as imports. It returns the work to time,
 # which returns a function that gives the numbers to check, or None if the tool makes no answer.
+# If the work has an attribute `reset`, that is called before each repeat, outside the time.
 Tool = Callable[[Path], Callable[[], Callable[[], np.ndarray] | None]]
 
 
@@ -30,6 +31,12 @@ class Job:
     baseline: str | None = None
     # False where reading the same files again from the page cache is part of the job.
     evict_throughout: bool = True
+    # True where the job's files stay in the page cache, as they do for a program that is run again and again.
+    warm: bool = False
+    # How often the work is timed again in the same process. The last answer is checked, as the first is.
+    repeats: int = 0
+    # As `targets`, for the median of the repeats.
+    repeat_targets: Mapping[str, float] = field(default_factory=dict)
 
 
 def import_ooc():

@@ -12,8 +12,8 @@ def median(runs, figure="seconds"):
     return statistics.median(run[figure] for run in runs)
 
 
-def _speed(results, tool):
-    return median(results[tool]) / median(results["ooc"])
+def _speed(results, tool, figure="seconds"):
+    return median(results[tool], figure) / median(results["ooc"], figure)
 
 
 def _target(job, tool, all_results):
@@ -24,22 +24,35 @@ def _target(job, tool, all_results):
     return target * _speed(baseline, tool) if baseline.get(tool) else None
 
 
+def _verdict(speed, target):
+    return f"{target:.2g} {'met' if speed >= target else 'missed'}" if target else ""
+
+
+def _row(*cells):
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
 def rows(job, all_results):
     """`all_results` has, for each job, the runs of each tool; none if it cannot run the job."""
     results = all_results[job.name]
     for tool, runs in results.items():
         cells = [job.title if tool == "ooc" else "", tool, len(runs)]
         if not runs:
-            cells += ["failed", "", "", "", ""]
-        else:
-            stopped = any(run.get("stopped") for run in runs)
-            more = "> " * stopped
-            speed, target = _speed(results, tool), _target(job, tool, all_results)
-            cells += [f"{more}{median(runs):.3g}"]
-            cells += ["" if stopped else f"{median(runs, figure) / 2**20:.0f}" for figure in ("peak", "read")]
-            cells += [f"{more}{speed:.2f}" * (tool != "ooc")]
-            cells += [f"{target:.2g} {'met' if speed >= target else 'missed'}" if target else ""]
-        yield "| " + " | ".join(map(str, cells)) + " |"
+            yield _row(*cells, "failed", "", "", "", "")
+            continue
+        stopped = any(run.get("stopped") for run in runs)
+        more = "> " * stopped
+        speed = _speed(results, tool)
+        cells += [f"{more}{median(runs):.3g}"]
+        cells += ["" if stopped else f"{median(runs, figure) / 2**20:.0f}" for figure in ("peak", "read")]
+        cells += [f"{more}{speed:.2f}" * (tool != "ooc"), _verdict(speed, _target(job, tool, all_results))]
+        yield _row(*cells)
+        if job.repeats and not stopped:
+            speed = _speed(results, tool, "repeat_seconds")
+            cells = ["", f"{tool}, repeated", len(runs), f"{median(runs, 'repeat_seconds'):.3g}", "", ""]
+            yield _row(
+                *cells, f"{speed:.2f}" * (tool != "ooc"), _verdict(speed, job.repeat_targets.get(tool))
+            )
 
 
 def chart(jobs, results, path):

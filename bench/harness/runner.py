@@ -1,4 +1,4 @@
-"""Run tools in processes of their own, with their files kept out of the page cache, and check answers."""
+"""Run tools in processes of their own, with their files out of the page cache or in it, and check answers."""
 
 import json
 import os
@@ -26,6 +26,14 @@ def evict(folder):
                 os.close(descriptor)
 
 
+def load(folder):
+    buffer = bytearray(2**20)
+    for file in filter(Path.is_file, folder.rglob("*")):
+        with open(file, "rb", buffering=0) as stream:
+            while stream.readinto(buffer):
+                pass
+
+
 def _command(job, tool, folder, scale):
     return [sys.executable, "-m", "bench.worker", job.name, tool, str(folder), str(scale)]
 
@@ -38,20 +46,20 @@ def prepare(job, folder, scale):
 
 
 def measure(job, tool, folder, scale, limit):
-    """The figures and the answer of one run. After `limit` seconds it is stopped, and has no answer."""
+    """The figures and the answers of one process. After `limit` seconds it is stopped, and has none."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "process_group": 0}
     with subprocess.Popen(_command(job, tool, folder, scale), **pipes) as child:
         try:
             if child.stdout.readline().strip() != "ready":
                 raise FailedError
             os.sync()
-            evict(folder)
+            load(folder) if job.warm else evict(folder)
             print(file=child.stdin, flush=True)
             start, pause = time.perf_counter(), 0.25
             while not select.select([child.stdout], [], [], pause)[0]:
                 if (before := time.perf_counter()) - start > limit:
                     return {"seconds": before - start, "stopped": True}, np.empty(0)
-                if job.evict_throughout:
+                if job.evict_throughout and not job.warm:
                     cpu = time.process_time()
                     evict(folder)
                     # With many files, evicting must not take the processor from the tool.
