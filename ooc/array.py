@@ -8,6 +8,7 @@ import inspect
 import numbers
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from numpy.typing import DTypeLike
 import ooc
 from ooc.eager import lazy_index
 from ooc.graph import Node
-from ooc.interop import display
+from ooc.interop import display, frameworks
 from ooc.interop.to_dask import to_dask
 from ooc.jobs.batches import batches
 from ooc.jobs.compute import compute, persist
@@ -189,6 +190,10 @@ class Array:
         self._node = node
         if _weak:
             self._weak_node = node
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return frameworks.class_shown_to(sys._getframe(1), self)
 
     @property
     def _weak(self) -> bool:

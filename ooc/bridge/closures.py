@@ -27,7 +27,7 @@ class Snapshot:
     """The values that `root` can reach through closures, globals, defaults, containers and attributes."""
 
     def __init__(self, root: Any) -> None:
-        self.has_lazy_arrays = False
+        self.has_lazy_arrays = self.has_tracers = False
         # False if something was too large to look into, or can change unseen.
         self.complete = True
         self._facts: list[Any] = []
@@ -73,6 +73,7 @@ class Snapshot:
                 return None, ()
             return (value.shape, value.dtype, hashlib.sha1(value.tobytes()).digest()), ()
         if isinstance(value, jax.Array):
+            self.has_tracers |= isinstance(value, jax.core.Tracer)
             return id(value), ()
         if isinstance(value, Array) or hasattr(type(value), "__array__"):
             # What lies on disk or in another library can change unseen.

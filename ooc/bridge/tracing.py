@@ -23,13 +23,14 @@ from ooc.bridge.closures import Snapshot
 from ooc.bridge.equations import is_key
 from ooc.bridge.lowering import Lowering, value_node
 from ooc.graph import Node
+from ooc.interop.frameworks import Leaf, flatten
 from ooc.ops.core import as_node
 from ooc.ops.traces import note_trace
 
 # For each function: enough for the shapes of a program's batches. The least recently used goes first.
 _MOST_TRACES = 64
 # JAX's settings that change what a function traces to.
-_SETTINGS = (
+_CONFIGURATION = (
     "jax_enable_x64",
     "jax_default_prng_impl",
     "jax_threefry_partitionable",
@@ -37,6 +38,7 @@ _SETTINGS = (
     "jax_numpy_rank_promotion",
 )
 _AS_ARGUMENTS = "Pass every ooc.Array to the outermost ooc.jit function as an argument."
+_AS_PYTREE = "Keep arrays in dicts, lists or tuples, or register the class with jax.tree_util."
 
 _tracing = ContextVar("ooc_tracing", default=False)
 
@@ -47,17 +49,24 @@ def jit(
     *,
     static_argnums: int | Iterable[int] | None = None,
     static_argnames: str | Iterable[str] | None = None,
+    donate_argnums: int | Iterable[int] | None = None,
+    donate_argnames: str | Iterable[str] | None = None,
+    keep_unused: bool = False,
+    inline: bool = False,
 ) -> Callable[..., Any]:
     """An ordinary JAX function, made to take `ooc.Array`s anywhere in its pytree arguments.
 
     A call runs no job. It returns the function's pytree with lazy arrays of JAX's types as leaves, to be
     given to `ooc.compute`, `persist` or `save`. Transformations go inside: `ooc.jit(jax.grad(loss))`.
-    NumPy arrays count with the values that they have at the call.
+    NumPy arrays count with the values that they have at the call. Leaves that are neither arrays nor
+    numbers, and the Python numbers in an Equinox module, go in and come out as they are.
 
     Args:
         fun: The function. Without it, the result is a decorator.
         static_argnums: The positions of arguments that are hashable values and not arrays, as in `jax.jit`.
         static_argnames: The names of such arguments.
+        donate_argnums, donate_argnames, keep_unused, inline: Taken so that code written for `jax.jit` runs.
+            They have no effect: a lazy array has no buffer to reuse, and a donated one stays valid.
 
     Example:
         >>> gradient = ooc.jit(jax.grad(lambda x: jnp.sum(x**2)))
@@ -65,10 +74,14 @@ def jit(
         array([0., 2., 4.], dtype=float32)
     """
     if fun is None:
-        return functools.partial(jit, static_argnums=static_argnums, static_argnames=static_argnames)
+        static = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+        return functools.partial(
+            jit, **static, donate_argnums=donate_argnums, donate_argnames=donate_argnames
+        )
     if not callable(fun):
         raise TypeError(f"ooc.jit takes a function, not a {type(fun).__name__}.")
-    traces = _Traces(fun, *_static_parameters(fun, static_argnums, static_argnames))
+    _named_parameters(fun, "donate", donate_argnums, donate_argnames)
+    traces = _Traces(fun, *_named_parameters(fun, "static", static_argnums, static_argnames))
 
     @functools.wraps(fun, updated=())
     def jitted(*args: Any, **kwargs: Any) -> Any:
@@ -78,8 +91,8 @@ def jit(
     return jitted
 
 
-def _static_parameters(fun: Callable[..., Any], numbers: Any, names: Any) -> tuple[set[int], set[str]]:
-    """The static positions and keywords. If only one kind is given, the signature supplies the other."""
+def _named_parameters(fun: Callable, role: str, numbers: Any, names: Any) -> tuple[set[int], set[str]]:
+    """The positions and keywords in a `role`. If only one kind is given, the signature supplies the other."""
     positions = set(
         map(operator.index, numbers if np.iterable(numbers) else [] if numbers is None else [numbers])
     )
@@ -92,9 +105,9 @@ def _static_parameters(fun: Callable[..., Any], numbers: Any, names: Any) -> tup
     positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     count = len(positional)
     if inspect.Parameter.VAR_POSITIONAL not in kinds and any(not -count <= i < count for i in positions):
-        raise ValueError(f"static_argnums={numbers!r}, but the function has {count} positional parameters.")
+        raise ValueError(f"{role}_argnums={numbers!r}, but the function has {count} positional parameters.")
     if inspect.Parameter.VAR_KEYWORD not in kinds and (unknown := keywords - {p.name for p in parameters}):
-        raise ValueError(f"static_argnames has {sorted(unknown)}, which the function does not take.")
+        raise ValueError(f"{role}_argnames has {sorted(unknown)}, which the function does not take.")
     either = {i: p.name for i, p in enumerate(positional) if p.kind == p.POSITIONAL_OR_KEYWORD}
     if names is None:
         return positions, {name for i, name in either.items() if i in positions}
@@ -108,6 +121,8 @@ class _Trace:
     jaxpr: Any
     layout: Any
     statics: Snapshot
+    # The leaves of the result that are no arrays, by their position among all its leaves.
+    settings: dict[int, Any]
     lowering: Lowering = field(default_factory=Lowering)
 
     def results(self, arguments: Sequence[Node]) -> Any:
@@ -123,7 +138,7 @@ class _Trace:
         keys = [i for i in wanted if is_key(avals[i])]
         for i, data in zip(keys, fallback.computed([nodes[i] for i in keys]), strict=True):
             leaves[i] = fallback.as_key(data, avals[i])
-        return self.layout.unflatten(leaves)
+        return self.layout.unflatten(_merged(leaves, self.settings))
 
 
 class _Traces:
@@ -145,34 +160,38 @@ class _Traces:
             [None if i in static else x for i, x in enumerate(args)],
             {name: x for name, x in kwargs.items() if name not in static},
         )
-        leaves, layout = tree_util.tree_flatten_with_path(dynamic)
-        if _tracing.get() or any(isinstance(leaf, jax.core.Tracer) for _, leaf in leaves):
-            if any(isinstance(leaf, Array) for _, leaf in leaves):
+        leaves, layout = flatten(dynamic)
+        if _tracing.get() or any(isinstance(leaf.value, jax.core.Tracer) for leaf in leaves):
+            if any(isinstance(leaf.value, Array) for leaf in leaves):
                 raise TypeError(
                     "An ooc.jit function got an ooc.Array while JAX was tracing. Put transformations "
                     f"inside, as in ooc.jit(jax.grad(f)). {_AS_ARGUMENTS}"
                 )
             return self.function(*args, **kwargs)
         _check_static(static)
-        arguments = [_argument(leaf, place) for place, leaf in leaves]
-        trace = self._trace(static, layout, tuple(spec for _, spec in arguments))
+        arguments = [_argument(leaf.value, leaf.place) for leaf in leaves if not leaf.is_setting]
+        trace = self._trace(static, _settings_among(leaves), layout, tuple(spec for _, spec in arguments))
         return trace.results([node for node, _ in arguments])
 
-    def _trace(self, static: dict[Any, Any], layout: Any, specs: tuple) -> _Trace:
-        settings = tuple(getattr(jax.config, name) for name in _SETTINGS)
-        key = (tuple((name, type(x), x) for name, x in static.items()), layout, specs, settings)
+    def _trace(self, static: dict[Any, Any], settings: dict[int, Any], layout: Any, specs: tuple) -> _Trace:
+        configuration = tuple(getattr(jax.config, name) for name in _CONFIGURATION)
+        key = (_as_key(static), _as_key(settings), layout, specs, configuration)
         with self._lock:
             surroundings = Snapshot(self.function)
             if not surroundings.matches(self._surroundings):
                 self._traces.clear()
             trace = self._traces.pop(key, None)
-            if trace is None or not Snapshot(static).matches(trace.statics):
+            statics = Snapshot((static, settings))
+            if trace is None or not statics.matches(trace.statics):
                 try:
-                    trace = self._new_trace(static, layout, specs)
+                    trace = self._new_trace(static, settings, layout, specs)
                 except TypeError as error:
                     if surroundings.has_lazy_arrays:
                         cause = "The function closes over an ooc.Array, which JAX cannot trace."
                         error.add_note(f"{cause} {_AS_ARGUMENTS}")
+                    if statics.has_lazy_arrays:
+                        cause = "An argument that is static, or is no pytree, holds an ooc.Array."
+                        error.add_note(f"{cause} {_AS_PYTREE}")
                     raise
                 except (OverflowError, ValueError) as error:
                     # JAX notices some positions that are too large by itself, but does not say what to do.
@@ -192,33 +211,71 @@ class _Traces:
                 self._traces.popitem(last=False)
             return trace
 
-    def _new_trace(self, static: dict[Any, Any], layout: Any, specs: tuple) -> _Trace:
+    def _new_trace(
+        self, static: dict[Any, Any], settings: dict[int, Any], layout: Any, specs: tuple
+    ) -> _Trace:
+        returned = []
+
         # A new function each time, or JAX would answer from its own cache.
-        def flat(*leaves: jax.Array) -> Any:
-            args, kwargs = layout.unflatten(leaves)
+        def flat(*arrays: jax.Array) -> list[Any]:
+            args, kwargs = layout.unflatten(_merged(arrays, settings))
             named = {name: x for name, x in static.items() if isinstance(name, str)}
-            return self.function(*(static.get(i, x) for i, x in enumerate(args)), **kwargs, **named)
+            result = self.function(*(static.get(i, x) for i, x in enumerate(args)), **kwargs, **named)
+            leaves, structure = flatten(result)
+            _check_settings(leaves)
+            returned.append((structure, _settings_among(leaves)))
+            return [leaf.value for leaf in leaves if not leaf.is_setting]
 
         note_trace()
         token = _tracing.set(True)
         try:
             # On a GPU, JAX's own default is TF32, which would reach the equations that run whole.
             with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
-                jaxpr, results = jax.make_jaxpr(flat, return_shape=True)(*specs)
+                jaxpr = jax.make_jaxpr(flat)(*specs)
         finally:
             _tracing.reset(token)
-        return _Trace(jaxpr, tree_util.tree_structure(results), Snapshot(static))
+        ((structure, passed),) = returned
+        return _Trace(jaxpr, structure, Snapshot((static, settings)), passed)
+
+
+def _settings_among(leaves: Sequence[Leaf]) -> dict[int, Any]:
+    return {i: leaf.value for i, leaf in enumerate(leaves) if leaf.is_setting}
+
+
+def _merged(arrays: Sequence[Any], settings: dict[int, Any]) -> list[Any]:
+    remaining = iter(arrays)
+    return [settings[i] if i in settings else next(remaining) for i in range(len(arrays) + len(settings))]
+
+
+def _as_key(values: dict[Any, Any]) -> tuple:
+    """What cannot be hashed goes by its identity. The trace's snapshot keeps it alive, and sees it change."""
+    return tuple((name, type(x), x if _is_hashable(x) else id(x)) for name, x in values.items())
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _check_settings(results: Sequence[Leaf]) -> None:
+    for place, value, is_setting in results:
+        if is_setting and Snapshot(value).has_tracers:
+            raise TypeError(
+                f"The result{tree_util.keystr(place)} of the function is a {type(value).__name__}, which is "
+                f"no pytree but holds arrays that the function computed. {_AS_PYTREE}"
+            )
 
 
 def _check_static(static: dict[Any, Any]) -> None:
     for name, value in static.items():
-        try:
-            hash(value)
-        except TypeError:
+        if not _is_hashable(value):
             raise ValueError(
                 f"The static argument {name!r} is a {type(value).__name__}, which is not hashable. "
                 "Pass a hashable value such as a tuple, or do not make it static."
-            ) from None
+            )
 
 
 def _argument(leaf: Any, place: tuple) -> tuple[Node, jax.ShapeDtypeStruct]:
@@ -227,14 +284,9 @@ def _argument(leaf: Any, place: tuple) -> tuple[Node, jax.ShapeDtypeStruct]:
     if isinstance(leaf, jax.Array | int | float | complex):
         aval = jax.typeof(leaf)
         spec = jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
-    elif hasattr(leaf, "shape") and hasattr(leaf, "dtype"):
+    else:
         node = leaf._node if isinstance(leaf, Array) else as_node(leaf)
         weak = isinstance(leaf, Array) and leaf._weak
         spec = jax.ShapeDtypeStruct(node.shape, jax.dtypes.canonicalize_dtype(node.dtype), weak_type=weak)
         leaf = node if isinstance(leaf, Array) else leaf
-    else:
-        raise TypeError(
-            f"The argument {where} is a {type(leaf).__name__}, not an array or a number. "
-            "Name it in static_argnums or static_argnames."
-        )
     return opaque(value_node(leaf, spec, f"the argument {where}"), where), spec

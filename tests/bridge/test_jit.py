@@ -115,6 +115,36 @@ class Model:
         return x * self.scale
 
 
+def test_leaves_that_are_no_arrays_pass_through():
+    traces, model, axes = [], Model(2.0), {0}
+
+    @ooc.jit(donate_argnames="tree")
+    def f(tree):
+        traces.append(tree["name"])
+        scaled = tree["act"](tree["x"]).astype(tree["type"]) * tree["model"].scale
+        return {**tree, "x": scaled.sum(tuple(tree["axes"])), "note": "new"}
+
+    tree = {
+        "x": ooc.asarray(X),
+        "act": jnp.sin,
+        "name": "a",
+        "type": np.float32,
+        "model": model,
+        "axes": axes,
+    }
+    found = [f(tree), f(tree), f(tree | {"act": jnp.cos, "name": "b"})]
+    assert traces == ["a", "b"] and found[1] | {"x": 0} == tree | {"x": 0, "note": "new"}
+    model.scale = 3.0
+    found.append(f(tree))
+    axes.add(1)
+    found.append(f(tree))
+    sines = np.sin(X).sum(0)
+    for result, x in zip(
+        found, [2 * sines, 2 * sines, 2 * np.cos(X).sum(0), 3 * sines, 3 * sines.sum()], strict=True
+    ):
+        np.testing.assert_allclose(result["x"], x, rtol=1e-4, atol=1e-5)
+
+
 def test_a_change_to_anything_closed_over_is_noticed(monkeypatch):
     host, device, settings, model = np.ones(4), jnp.ones(4), {"shift": 0.0}, Model(1.0)
 
@@ -231,8 +261,12 @@ def test_an_unused_unsupported_primitive_does_no_harm():
 
 
 def test_bad_arguments_are_named():
-    with pytest.raises(TypeError, match=r"args\[0\]\['name'\] is a str.*static_argnums"):
-        ooc.jit(lambda tree: tree)({"name": "text"})
+    with pytest.raises(ValueError, match="donate_argnums"):
+        ooc.jit(lambda x: x, donate_argnums=1)
+    with pytest.raises(TypeError, match=r"result\['model'\].* Model.*no pytree"):
+        ooc.jit(lambda x: {"model": Model(x + 1)})(X)
+    with pytest.raises(TypeError, match=r"no pytree, holds an ooc\.Array"):
+        ooc.jit(lambda model: jnp.sin(model.scale))(Model(ooc.asarray(X)))
     with pytest.raises(ValueError, match="not hashable"):
         ooc.jit(lambda x: x, static_argnums=0)([1])
     with pytest.raises(ValueError, match="static_argnames"):
