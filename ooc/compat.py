@@ -78,6 +78,17 @@ def without_derivative(exported: jax.export.Exported) -> jax.export.Exported:
     return dataclasses.replace(exported, **cleared)
 
 
+def expanded(equation: Any) -> Callable[..., list[Any]]:
+    """The function that a `call_hi_primitive` equation stands for, in ordinary primitives."""
+    _require(hasattr(equation.primitive, "to_lojax"), "call_hi_primitive has to_lojax")
+    return functools.partial(equation.primitive.to_lojax, **equation.params)
+
+
+def one_gamma_sample(key: jax.Array, a: jax.Array, log_space: bool) -> jax.Array:
+    """What `jax.random.gamma` makes of the key that it has split off for one element."""
+    return _private("random.core._gamma_one")(key, a, log_space)
+
+
 def cache_weakly(*types: type) -> None:
     """Keep JAX's cache of result types from holding a primitive's parameters of these types for ever."""
     _private("util.weakref_cache_key_types", "update").update(types)

@@ -42,6 +42,39 @@ def is_key(value: Any) -> bool:
     return hasattr(value, "dtype") and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
+def _generator(aval: Any) -> Any:
+    kinds = []
+    jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), aval.dtype))
+    return kinds[0]
+
+
+def is_threefry(aval: Any) -> bool:
+    """Whether these are keys of JAX's default generator."""
+    return str(aval.dtype) == "key<fry>"
+
+
+def as_key(data: Any, aval: Any) -> jax.Array:
+    """The key of the type `aval` that has this raw data."""
+    return jax.random.wrap_key_data(data, impl=_generator(aval))
+
+
+def with_keys(arrays: Sequence[Any], variables: Sequence[Any]) -> list[Any]:
+    """The values of these variables, from their raw data."""
+    return [as_key(x, v.aval) if is_key(v.aval) else x for x, v in zip(arrays, variables, strict=True)]
+
+
+def raw_data(values: Sequence[Any]) -> list[jax.Array]:
+    return [jax.random.key_data(x) if is_key(x) else x for x in values]
+
+
+def bind(equation: Equation, operands: Sequence[Any], params: dict[str, Any] | None = None) -> list[Any]:
+    """The equation's results in JAX, with its own parameters or others."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(params or equation.params))
+    return list(results) if primitive.multiple_results else [results]
+
+
 def node_type(aval: Any) -> tuple[Shape, np.dtype]:
     """The shape and type of the node that stands for a JAX value. A PRNG key is held as its raw data."""
     if is_key(aval):

@@ -15,7 +15,7 @@ import numpy as np
 from jax.interpreters import mlir
 
 from ooc import compat, forks, graph
-from ooc.bridge.equations import Equation, bytes_of, is_key, nested, node_type, values_of
+from ooc.bridge.equations import Equation, bind, bytes_of, nested, node_type, raw_data, values_of, with_keys
 from ooc.graph import Node
 from ooc.jobs.compute import compute
 from ooc.kernel import Map, Results, Tile
@@ -55,22 +55,9 @@ class InJax(Map):
         return tuple(results[i] for i in self.outputs)
 
 
-def as_key(data: Any, aval: Any) -> jax.Array:
-    """The key of the type `aval` that has this raw data."""
-    kinds = []
-    jax.eval_shape(lambda key: kinds.append(jax.random.key_impl(key)), jax.ShapeDtypeStruct((), aval.dtype))
-    return jax.random.wrap_key_data(data, impl=kinds[0])
-
-
 def _bind(equation: Equation, arrays: Sequence[Any]) -> list[jax.Array]:
     """The equation's results, with raw data in place of keys on both sides."""
-    avals = [variable.aval for variable in equation.invars]
-    operands = [as_key(x, aval) if is_key(aval) else x for x, aval in zip(arrays, avals, strict=True)]
-    primitive = equation.primitive
-    with equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
-    results = results if primitive.multiple_results else [results]
-    return [jax.random.key_data(x) if is_key(x) else x for x in results]
+    return raw_data(bind(equation, with_keys(arrays, equation.invars)))
 
 
 def export(equation: Equation) -> InJax | None:

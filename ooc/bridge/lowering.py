@@ -11,17 +11,17 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ooc import graph
-from ooc.bridge import buffers, equations, fallback, positions
+from ooc.bridge import buffers, equations, expansions, fallback, positions
 from ooc.bridge.equations import Equation, Rule, bytes_of, is_key, is_small, node_type, user_line, values_of
-from ooc.bridge.rules import control, folding, lookups, moves, pointwise
+from ooc.bridge.rules import control, folding, lookups, moves, pointwise, random
 from ooc.graph import Node
 from ooc.ops.core import as_node, cast
 from ooc.units import format_bytes
 
-RULES: dict[str, Rule] = {**pointwise.RULES, **moves.RULES, **folding.RULES, **lookups.RULES}
+RULES: dict[str, Rule] = {**pointwise.RULES, **moves.RULES, **folding.RULES, **lookups.RULES, **random.RULES}
 
 _WAYS_ROUND = {
-    ("random", "threefry", "rng_"): "Draw large random arrays with ooc.random, and pass them as arguments.",
+    ("random", "threefry", "rng_"): "Draw with a key of JAX's default generator, from jax.random.key(seed).",
     ("while", "scan"): (
         "Write the loop in Python around the ooc.jit call, with ooc.persist between steps. "
         f"A scan of at most {control.LONGEST_SCAN} steps works as it is."
@@ -56,6 +56,7 @@ class Lowering:
     def __init__(self) -> None:
         # By the identity of equations and constants, which the traced function keeps alive.
         self._kernels: dict[int, fallback.InJax | None] = {}
+        self._expansions: dict[int, Any] = {}
         self._constants: dict[int, tuple[Any, Node]] = {}
 
     def evaluate(
@@ -103,9 +104,13 @@ class Lowering:
             results = control.RULES[name](
                 functools.partial(self.evaluate, callers=callers), equation, *operands
             )
-        elif name in RULES and not any(map(is_key, avals)):
+        elif name in random.RULES or (name in RULES and not any(map(is_key, avals))):
             tiled = RULES[name](equation, *operands)
             results = [tiled] if isinstance(tiled, Node) else tiled
+        if results is None and id(equation) not in self._expansions:
+            self._expansions[id(equation)] = expansions.expansion(equation)
+        if results is None and self._expansions[id(equation)] is not None:
+            results = self.evaluate(self._expansions[id(equation)], operands, callers=callers)
         if results is None:
             results = self._untiled(equation, operands, callers)
         if (found := [(x.shape, x.dtype) for x in results]) != types:

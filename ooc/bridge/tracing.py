@@ -20,7 +20,7 @@ from ooc.array import Array
 from ooc.bridge import fallback, positions
 from ooc.bridge.arguments import opaque
 from ooc.bridge.closures import Snapshot
-from ooc.bridge.equations import is_key
+from ooc.bridge.equations import as_key, is_key
 from ooc.bridge.lowering import Lowering, value_node
 from ooc.graph import Node
 from ooc.interop.frameworks import Leaf, flatten
@@ -137,7 +137,7 @@ class _Trace:
         # No lazy array has the type of a key.
         keys = [i for i in wanted if is_key(avals[i])]
         for i, data in zip(keys, fallback.computed([nodes[i] for i in keys]), strict=True):
-            leaves[i] = fallback.as_key(data, avals[i])
+            leaves[i] = as_key(data, avals[i])
         return self.layout.unflatten(_merged(leaves, self.settings))
 
 

@@ -243,7 +243,6 @@ def test_a_jitted_function_can_be_called_in_another():
     ("f", "words"),
     [
         (lambda x: jnp.fft.fft(x), "fft.*map_tiles"),
-        (lambda x: jax.random.normal(jax.random.key(0), x.shape), r"random_bits.*ooc\.random"),
         (jax.jit(lambda x: jnp.linalg.cholesky(x)), r"cholesky.*ooc\.linalg"),
         (lambda x: lax.while_loop(lambda x: x.sum() < 9, jnp.exp, x), "while.*in Python"),
     ],
