@@ -13,10 +13,12 @@ from jax import tree_util
 from ooc import graph
 from ooc.array import Array
 from ooc.blocks.boxes import whole_box
+from ooc.blocks.formats.registry import recognise
+from ooc.blocks.formats.safetensors import ModelFile, usual_model
 from ooc.blocks.formats.zarr.facts import check_tree, saved_tree
 from ooc.blocks.formats.zarr.metadata import METADATA
 from ooc.blocks.io.remote import Remote, is_url
-from ooc.blocks.opening import open_reader
+from ooc.blocks.opening import locate, open_reader
 from ooc.blocks.transactions.bucket_target import remote_reader
 from ooc.blocks.transactions.commit import recover
 from ooc.blocks.transactions.overwrite_rules import local_reader, parse_metadata
@@ -207,6 +209,8 @@ def load(path: str | os.PathLike[str], *, like: Any = None, storage_options: Any
         return raw if entry["prng"] == _RAW_KEY else jax.random.wrap_key_data(raw, impl=entry["prng"])
 
     root = read_root()
+    if not root and (model := _model_at(name, storage_options)):
+        return {key: Array(graph.source(model.member(key))) for key in model.keys("")}
     for _ in range(_ATTEMPTS):
         try:
             tree = _restored(name, root, like, open_leaf)
@@ -219,6 +223,15 @@ def load(path: str | os.PathLike[str], *, like: Any = None, storage_options: Any
                 return tree
         root = read_root()
     raise OSError(f"{name!r} kept being replaced while it was loaded. Try again, or load a copy.")
+
+
+def _model_at(name: str, storage_options: Any) -> ModelFile | None:
+    place = locate(name, None, storage_options)
+    try:
+        found = recognise(place)
+    except FileNotFoundError:
+        return usual_model(place)
+    return found if isinstance(found, ModelFile) else None
 
 
 def _restored(name: str, root: dict[str, Any], like: Any, open_leaf: Callable[[dict[str, Any]], Any]) -> Any:

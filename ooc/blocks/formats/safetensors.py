@@ -1,6 +1,9 @@
 """Safetensors files, and the index of a model that is sharded over several."""
 
+import functools
 import os
+import re
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -18,6 +21,15 @@ _DTYPES = {
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
+_SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.safetensors$")
+
+
+@dataclass(frozen=True)
+class ModelFile(Collection):
+    """The tensors of one safetensors file, or of all that an index lists."""
+
+    # What `ooc.save` noted in the header about the leaves of its tree, as JSON.
+    notes: str = "{}"
 
 
 def is_safetensors(start: bytes) -> bool:
@@ -25,7 +37,7 @@ def is_safetensors(start: bytes) -> bool:
     return start[8:9] == b"{" and start[9:10] in b'"} \n' and b"\0" in start[:8]
 
 
-def safetensors_collection(place: Place) -> Collection:
+def safetensors_collection(place: Place) -> ModelFile:
     version = place.version()
     with place.open() as blob:
         start = blob.read(0, 8)
@@ -38,7 +50,8 @@ def safetensors_collection(place: Place) -> Collection:
                 f"{place.name} is truncated or malformed: it claims a safetensors header of {length} bytes."
             )
         tensors = parse_json(blob.read(8, length), f"The header of {place.name}")
-    tensors.pop("__metadata__", None)
+    metadata = tensors.pop("__metadata__", None)
+    notes = metadata.get("ooc", "{}") if isinstance(metadata, dict) else "{}"
 
     def member(key: str) -> Reader | None:
         if key not in tensors:
@@ -57,7 +70,7 @@ def safetensors_collection(place: Place) -> Collection:
             raise MalformedError(f"{name} is malformed: {stop - start} bytes do not make the shape {shape}.")
         return FlatReader(place, version, 8 + length + start, shape, dtype, name=name)
 
-    return Collection(place.name, lambda group: inside(tensors, group), member)
+    return ModelFile(place.name, lambda group: inside(tensors, group), member, notes=notes)
 
 
 def is_index(file: Place, start: bytes) -> bool:
@@ -73,22 +86,43 @@ def is_index(file: Place, start: bytes) -> bool:
         return False
 
 
-def open_model_folder(folder: Place) -> Collection | None:
+def open_model_folder(folder: Place) -> ModelFile | None:
     """A model as Hugging Face's libraries save it. Over a network, the looking would slow every open."""
-    if not isinstance(folder, LocalPlace):
+    if not isinstance(folder, LocalPlace) or not os.path.isdir(folder.address):
         return None
-    if os.path.isfile((index := folder.child("model.safetensors.index.json")).address):
-        return index_collection(index)
-    if os.path.isfile((file := folder.child("model.safetensors")).address):
-        return safetensors_collection(file)
+    if found := usual_model(folder):
+        return found
+    # Adapters, diffusion models and others have names of their own.
+    names = sorted(name for name in os.listdir(folder.address) if not name.startswith("."))
+    for usual, opened in _USUAL.items():
+        files = [name for name in names if name.endswith(usual.removeprefix("model"))]
+        if len(files) > 1 or any(map(_SHARD.search, files)):
+            raise ValueError(
+                f"{folder.name} holds {', '.join(files[:8])}, and no one index that lists a model's files. "
+                "Pass the path of one file."
+            )
+        if files:
+            return opened(folder.child(files[0]))
     return None
 
 
-def index_collection(place: Place) -> Collection:
+def usual_model(folder: Place) -> ModelFile | None:
+    """The model under one of the usual names in `folder`, which needs no listing."""
+    for name, opened in _USUAL.items():
+        try:
+            (file := folder.child(name)).version()
+        except FileNotFoundError:
+            continue
+        return opened(file)
+    return None
+
+
+def index_collection(place: Place) -> ModelFile:
     """The index's "weight_map" leads from each tensor to the file beside it that holds it."""
     files = read_json(place).get("weight_map")
     if not isinstance(files, dict):
         raise MalformedError(f'{place.name} is malformed: it has no "weight_map".')
+    shard = functools.cache(lambda filename: safetensors_collection(place.parent().child(filename)))
 
     def member(key: str) -> Reader | None:
         if key not in files:
@@ -96,6 +130,11 @@ def index_collection(place: Place) -> Collection:
         filename = files[key]
         if not isinstance(filename, str) or not filename or {"", ".."} & set(filename.split("/")):
             raise MalformedError(f"{place.name} puts {key!r} in {filename!r}, which is not a file beside it.")
-        return safetensors_collection(place.parent().child(filename)).select(key)
+        if (reader := shard(filename).member(key)) is None:
+            raise MalformedError(f"{place.name} puts {key!r} in {filename!r}, which has no such tensor.")
+        return reader
 
-    return Collection(place.name, lambda group: inside(files, group), member)
+    return ModelFile(place.name, lambda group: inside(files, group), member)
+
+
+_USUAL = {"model.safetensors.index.json": index_collection, "model.safetensors": safetensors_collection}
