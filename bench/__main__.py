@@ -11,7 +11,7 @@ from bench.harness import report, runner
 from bench.jobs import suite
 
 _QUICK_SCALE = 1 / 16
-_QUICK_JOBS = ("square", "gram", "moments")
+_QUICK_JOBS = ("square", "gram", "moments", "some-lines")
 _LEAST_PATIENCE_SECONDS = 60
 
 
@@ -51,7 +51,7 @@ def run_job(job, folder, arguments, results):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("jobs", nargs="*", help="names of jobs (default: all, which takes hours)")
+    parser.add_argument("jobs", nargs="*", help="names of jobs or groups (default: all, which takes hours)")
     parser.add_argument("--quick", action="store_true", help="the main jobs, once, at small sizes")
     parser.add_argument(
         "--scale", type=float, default=1, help="multiplies lengths, and its square the memory"
@@ -69,23 +69,34 @@ def main():
     if arguments.quick:
         arguments.scale, arguments.runs, arguments.jobs = _QUICK_SCALE, 1, arguments.jobs or _QUICK_JOBS
     jobs = {job.name: job for job in suite.jobs(arguments.scale)}
-    if unknown := set(arguments.jobs) - set(jobs):
-        parser.error(f"no job {', '.join(unknown)}; the jobs are {', '.join(jobs)}")
+    groups = {job.group.name: job.group for job in jobs.values() if job.group}
+    if unknown := set(arguments.jobs) - {*jobs, *groups}:
+        parser.error(f"no job {', '.join(unknown)}; the groups and jobs are {', '.join([*groups, *jobs])}")
+    chosen = [
+        job
+        for name in arguments.jobs or jobs
+        for job in jobs.values()
+        if job.name == name or (job.group and job.group.name == name)
+    ]
 
     record = arguments.folder / f"results-{arguments.scale:g}.json"
     results = json.loads(record.read_text()) if arguments.keep and record.exists() else {}
     if arguments.scale != 1:
         print(f"Lengths are {arguments.scale:g} of those in the titles. The targets are for the full size.\n")
     print(report.HEADING)
-    for job in (jobs[name] for name in arguments.jobs or jobs):
-        folder = arguments.folder / (job.folder or job.name)
+    for job, following in zip(chosen, [*chosen[1:], None], strict=True):
+        folder, needed = arguments.folder / (job.folder or job.name), False
         try:
             run_job(job, folder, arguments, results.setdefault(job.name, {}))
+            needed = job.group and following and following.folder == job.folder
         finally:
-            if not arguments.keep:
+            if not (arguments.keep or needed):
                 shutil.rmtree(folder, ignore_errors=True)
         print(*report.rows(job, results), sep="\n", flush=True)
         record.write_text(json.dumps(results))
+    for group in groups.values():
+        for row in report.summary(group, chosen, results):
+            print(row)
     report.chart(jobs.values(), results, arguments.folder / "chart.png")
 
 

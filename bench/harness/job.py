@@ -14,6 +14,18 @@ Tool = Callable[[Path], Callable[[], Callable[[], np.ndarray] | None]]
 
 
 @dataclass(frozen=True)
+class Group:
+    """Jobs that one name selects, with targets for ooc's speed against one peer over all of them."""
+
+    name: str
+    peer: str
+    # For the geometric means of the first and the repeated runs, and for the worst repeated run.
+    first: float
+    repeated: float
+    least_repeated: float
+
+
+@dataclass(frozen=True)
 class Job:
     name: str
     title: str
@@ -37,6 +49,7 @@ class Job:
     repeats: int = 0
     # As `targets`, for the median of the repeats.
     repeat_targets: Mapping[str, float] = field(default_factory=dict)
+    group: Group | None = None
 
 
 def import_ooc():

@@ -55,6 +55,27 @@ def rows(job, all_results):
             )
 
 
+def summary(group, jobs, all_results):
+    """The rows for those of a group's jobs that ooc and the peer both finished."""
+    timed = {job.name: all_results.get(job.name, {}) for job in jobs if job.group == group}
+    timed = {
+        name: results
+        for name, results in timed.items()
+        if results.get(group.peer) and not any(run.get("stopped") for run in results[group.peer])
+    }
+    if not timed:
+        return
+    first = [_speed(results, group.peer) for results in timed.values()]
+    repeated = {name: _speed(results, group.peer, "repeat_seconds") for name, results in timed.items()}
+    worst = min(repeated, key=repeated.get)
+    for title, speed, target in (
+        (f"geometric mean of {len(timed)} first runs", statistics.geometric_mean(first), group.first),
+        ("of the repeated runs", statistics.geometric_mean(repeated.values()), group.repeated),
+        (f"the worst repeated run, {worst}", repeated[worst], group.least_repeated),
+    ):
+        yield _row(f"{group.name}: {title}", group.peer, *[""] * 4, f"{speed:.2f}", _verdict(speed, target))
+
+
 def chart(jobs, results, path):
     from matplotlib.figure import Figure
 
