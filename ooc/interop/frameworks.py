@@ -1,9 +1,12 @@
 """Which leaves of a model's pytree are arrays, as ooc sees it and as Equinox and Flax do."""
 
+import functools
+import gc
 import sys
-from types import FrameType
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import tree_util
 
@@ -11,6 +14,9 @@ from ooc.blocks.dtypes import is_inexact
 
 # They tell a parameter from a setting by `isinstance`, and have no way to register another type of array.
 _ASK_BY_CLASS = ("equinox.", "flax.nnx.")
+_JITTED = type(jax.jit(abs))
+# What these refer to is part of the program, and comes back with the program.
+_CODE = (type, ModuleType, FunctionType, BuiltinFunctionType, FrameType, functools.partial, _JITTED)
 
 
 class Leaf(NamedTuple):
@@ -30,6 +36,20 @@ def is_array(value: Any) -> bool:
     """Of any library. A dtype, and a class such as `numpy.float32`, have a `shape` too."""
     has_values = hasattr(value, "dtype") or hasattr(value, "__array__")
     return has_values and hasattr(value, "shape") and not isinstance(value, type)
+
+
+def holds_arrays(setting: Any) -> bool:
+    """Whether there is an array among an object's attributes, at any depth. Code is not looked into."""
+    stack, seen = [setting], set()
+    while stack:
+        if id(value := stack.pop()) in seen or isinstance(value, _CODE):
+            continue
+        seen.add(id(value))
+        if is_array(value) and not isinstance(value, np.generic):
+            return True
+        # The collector knows the parts of any container, and attributes in slots too.
+        stack += gc.get_referents(value)
+    return False
 
 
 def flatten(tree: Any) -> tuple[list[Leaf], Any]:

@@ -61,8 +61,8 @@ def store_many(arrays: Mapping[Any, Node], *, overwrite: bool = False, **options
     return dict(zip(arrays, write(targets, results, resolved), strict=True)) if arrays else {}
 
 
-def open_target(path: Any, overwrite: bool, options: Options, *, group: bool = False) -> Target:
-    """The transaction for `path`, not yet entered. Raises if the path cannot be written."""
+def target_name(path: Any, overwrite: bool) -> str:
+    """`path` as text, once both arguments have been checked."""
     if not isinstance(path, str | bytes | os.PathLike):
         raise TypeError(f"The target must be a path or a URL, not {type(path).__name__}.")
     if overwrite not in (True, False):
@@ -70,7 +70,18 @@ def open_target(path: Any, overwrite: bool, options: Options, *, group: bool = F
     name = os.fsdecode(path).removeprefix("file://")
     if not name:
         raise ValueError("The target's path is empty. Pass one such as 'result.zarr'.")
-    if (suffix := suffix_of(name)) != ".npy" and suffix in file_suffixes():
+    return name
+
+
+def open_target(path: Any, overwrite: bool, options: Options, *, group: bool = False) -> Target:
+    """The transaction for `path`, not yet entered. Raises if the path cannot be written."""
+    name = target_name(path, overwrite)
+    if (suffix := suffix_of(name)) == ".safetensors":
+        raise ValueError(
+            f"{name!r} ends in {suffix}, a format that holds named arrays. "
+            "Use ooc.save(path, {'name': array}), or store to .zarr or .npy."
+        )
+    if suffix != ".npy" and suffix in file_suffixes():
         # A Zarr folder with the suffix of another format would only mislead.
         raise ValueError(f"{name!r} ends in {suffix}, a format that ooc does not write. Use .zarr or .npy.")
     kind: Kind = "group" if group else "npy" if suffix == ".npy" else "array"

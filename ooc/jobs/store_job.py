@@ -9,10 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from ooc import graph
+from ooc.blocks.formats.registry import recognise
 from ooc.blocks.formats.zarr.encoding import Encoding
 from ooc.blocks.io import space
+from ooc.blocks.io.places import place_of
 from ooc.blocks.io.remote import is_url
-from ooc.blocks.opening import open_reader
+from ooc.blocks.opening import select
 from ooc.blocks.sink import Sink
 from ooc.blocks.transactions.targets import LocalTarget, Target
 from ooc.blocks.workspaces import cleaning
@@ -48,12 +50,8 @@ def write(targets: Sequence[Target], results: Sequence[StoredResult], options: O
             lambda tried: (job if tried is options else _StoreJob(targets, results, tried)).run(), options
         )
         # While the locks are held, no other writer can have replaced them.
-        return [
-            graph.source(
-                open_reader(r.target.location, key=r.member, storage_options=options.storage_options)
-            )
-            for r in results
-        ]
+        found = {t: recognise(place_of(t.location, options.storage_options)) for t in targets}
+        return [graph.source(select(found[r.target], r.member)) for r in results]
 
 
 class _StoreJob:

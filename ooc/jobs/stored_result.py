@@ -32,7 +32,7 @@ class StoredResult:
             )
 
     def output(self) -> Output:
-        if self.target.kind == "npy":
+        if self.target.kind in ("npy", "safetensors"):
             return Output(kind="flat")
         return Output(kind="chunks", chunk=self.shards or self.chunks, compressed=self.compressor is not None)
 

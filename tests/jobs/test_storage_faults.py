@@ -9,6 +9,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import zarr
 
 import ooc
@@ -35,6 +36,7 @@ SCENARIOS = {
     "npy": ("npy", True, False),
     "several": ("many", True, False),
     "tree": ("tree", False, False),
+    "safetensors": ("tensors", True, False),
 }
 
 
@@ -46,14 +48,14 @@ def server(tmp_path_factory):
 
 
 def targets_of(job):
-    return {"npy": ["t.npy"], "many": ["t.npy", "t.zarr"]}.get(job, ["t.zarr"])
+    return {"npy": ["t.npy"], "many": ["t.npy", "t.zarr"], "tensors": ["t.safetensors"]}.get(job, ["t.zarr"])
 
 
 def prepare(folder, job, resumed=False):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    if job == "tree":
-        ooc.save(folder / "t.zarr", {"a": OLD, "b": OLD})
+    if job in ("tree", "tensors"):
+        ooc.save(folder / targets_of(job)[0], {"a": OLD, "b": OLD})
     elif job != "fresh":
         for name in targets_of(job):
             if name == "t.npy":
@@ -74,11 +76,12 @@ def steps_of(folder, job, exchange, resumed):
 
 
 def version_at(path):
-    """What zarr-python or NumPy finds there."""
+    """What the format's own library finds there."""
     if not path.exists():
         return "absent"
-    found = np.load(path) if path.suffix == ".npy" else zarr.open(path, mode="r")
-    arrays = [found[name][:] for name in "ab"] if isinstance(found, zarr.Group) else [found[:]]
+    opened = {".npy": np.load, ".safetensors": safetensors.numpy.load_file}.get(path.suffix)
+    found = opened(path) if opened else zarr.open(path, mode="r")
+    arrays = [found[name][:] for name in "ab"] if isinstance(found, zarr.Group | dict) else [found[:]]
     for name, values in (("old", OLD), ("new", NEW)):
         if all(np.array_equal(array, values) for array in arrays):
             return name
@@ -211,7 +214,7 @@ def test_later_runs_sweep_only_what_cannot_resume(server, tmp_path):
     assert sorted(os.listdir(folder)) == ["other.zarr", "t.zarr"]
 
 
-@pytest.mark.parametrize("job", ["fresh", "overwrite", "npy", "tree"])
+@pytest.mark.parametrize("job", ["fresh", "overwrite", "npy", "tree", "tensors"])
 def test_everything_is_synced_before_the_commit(job, tmp_path):
     folder = tmp_path.resolve() / "f"
     prepare(folder, job)

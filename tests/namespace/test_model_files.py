@@ -1,10 +1,13 @@
 """`load` and `save` with safetensors files."""
 
 import json
+import os
 
+import jax
 import numpy as np
+import optax
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import ooc
 
@@ -55,3 +58,60 @@ def test_part_of_a_model_is_never_taken_for_all_of_it(tmp_path):
     index.unlink()
     with pytest.raises(ValueError, match="no one index"):
         ooc.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "tensors", [TENSORS, {}, {"é": np.ones(2, np.complex64)}], ids=["all", "none", "one"]
+)
+def test_the_library_opens_what_is_saved(tensors, tmp_path):
+    path = tmp_path / "model.safetensors"
+    saved = ooc.save(path, {name: ooc.asarray(x) for name, x in tensors.items()}, memory="16kB")
+    for found in (load_file(path), saved, ooc.load(path)):
+        assert_holds(found, tensors)
+    assert os.listdir(tmp_path) == [path.name]
+
+
+def test_tensors_may_read_each_other_and_the_file_that_they_replace(tmp_path):
+    x = RNG.integers(-3, 3, (90, 70)).astype(np.float64)
+    save_file({"x": x}, path := tmp_path / "model.safetensors")
+    old = ooc.load(path)["x"]
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        ooc.save(path, {"x": old})
+
+    def tensors(x):
+        return {"t": x.T, "gram": x @ x.T, "more": (x @ x.T) @ x, "sum": x.sum()}
+
+    ooc.save(path, tensors(old), overwrite=True, memory="40kB")
+    assert_holds(load_file(path), tensors(x))
+
+
+def test_a_tree_has_dotted_names_and_comes_back_with_like(tmp_path):
+    path, w, key = tmp_path / "state.safetensors", TENSORS["h.0/w"], jax.random.key(3)
+    tree = {"layers": [{"w": w}], "adam": optax.adam(0.1).init(w)[0], "key": key, "rate": 0.5}
+    ooc.save(path, tree)
+    names = {"layers.0.w", "adam.count", "adam.mu", "adam.nu", "key", "rate"}
+    assert load_file(path).keys() == ooc.load(path).keys() == names
+    found = ooc.load(path, like=jax.eval_shape(lambda: tree))
+    assert jax.tree.structure(found) == jax.tree.structure(tree) and found["key"] == key
+    np.testing.assert_array_equal(found["layers"][0]["w"], w)
+    assert ooc.jit(lambda x, rate: x * rate)(TENSORS["h.0"], found["rate"]).dtype == ooc.bfloat16
+    with pytest.raises(ValueError, match=r"no place for layers\.0\.w"):
+        ooc.load(path, like=tree | {"layers": []})
+
+
+def test_refusals_leave_what_was_there(tmp_path):
+    path, x = tmp_path / "notes.safetensors", np.ones(2)
+    for tree, kind, words in [
+        ({"a.b": x, "a": {"b": x}}, ValueError, "'a.b'"),
+        ({"__metadata__": x}, ValueError, "Rename"),
+        ({"z": x + 1j}, TypeError, "'z' has dtype complex128"),
+        ({"x": ooc.asarray(x)[ooc.asarray([5])]}, IndexError, "5"),
+    ]:
+        with pytest.raises(kind, match=words):
+            ooc.save(path, tree)
+    with pytest.raises(ValueError, match=r"ooc\.save"):
+        ooc.asarray(x).store(path)
+    assert os.listdir(tmp_path) == []
+    path.write_text("A year of notes")
+    with pytest.raises(FileExistsError, match="not in the safetensors format"):
+        ooc.save(path, {"x": x}, overwrite=True)

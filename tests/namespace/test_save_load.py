@@ -3,6 +3,7 @@
 import json
 import os
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +74,26 @@ def test_custom_nodes_need_like(tmp_path):
         ooc.load(path, like=optax.adam(0.1).init({"w": X}))
 
 
+@pytest.mark.parametrize("file", ["t.zarr", "t.safetensors"])
+def test_leaves_that_are_no_arrays_pass_through(file, tmp_path):
+    path, code = tmp_path / file, [jax.nn.relu, jnp.tanh, lambda x: x + X, np.float32, SimpleNamespace(n=1)]
+    saved = ooc.save(path, {"w": X, "name": "first", "code": code})
+    assert saved["name"] == "first" and saved["code"] == code
+    found = ooc.load(path, like={"w": 0, "name": "other", "code": code[::-1], "added": jnp.sin})
+    assert found | {"w": 0} == {"w": 0, "name": "first", "code": code[::-1], "added": jnp.sin}
+    assert_same([saved["w"], found["w"]], [X, X])
+    with pytest.raises(ValueError, match=r"code.*lacks"):
+        ooc.load(path, like={"w": 0, "code": [X]})
+
+
+def test_text_comes_back_by_itself_and_a_function_needs_like(tmp_path):
+    ooc.save(tmp_path / "a.zarr", {"array": "w", "setting": "b"})
+    assert ooc.load(tmp_path / "a.zarr") == {"array": "w", "setting": "b"}
+    ooc.save(tmp_path / "b.zarr", [X, lambda x: x])
+    with pytest.raises(ValueError, match=r"holds function.*like="):
+        ooc.load(tmp_path / "b.zarr")
+
+
 def test_training_loop_and_a_loss_left_out(tmp_path):
     path = tmp_path / "t.zarr"
     state, _ = ooc.save(path, ({"w": X}, 0.0))
@@ -107,7 +128,7 @@ def test_one_array_to_npy(tmp_path):
 def test_refusals_leave_nothing(tmp_path):
     with pytest.raises(ValueError, match="one plain array"):
         ooc.save(tmp_path / "t.npy", [X])
-    for leaf in ("text", object(), np.array(["text"]), 2**70):
+    for leaf in (SimpleNamespace(layers=[{"w": X}]), np.array(["text"]), 2**70):
         with pytest.raises(TypeError, match=r"tree\['a'\]\[1\]"):
             ooc.save(tmp_path / "t.zarr", {"a": [X, leaf]})
     with pytest.raises(TypeError, match="traced"):

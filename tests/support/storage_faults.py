@@ -32,9 +32,9 @@ def run_job(job, folder):
     folder = Path(folder)
     if job == "fresh":
         (ooc.asarray(OLD) * 3 + 1).store(folder / "t.zarr", chunks=(8, 16), **OPTIONS)
-    elif job == "tree":
-        tree = ooc.load(folder / "t.zarr")
-        ooc.save(folder / "t.zarr", {k: x * 3 + 1 for k, x in tree.items()}, overwrite=True, **OPTIONS)
+    elif job in ("tree", "tensors"):
+        path = folder / ("t.zarr" if job == "tree" else "t.safetensors")
+        ooc.save(path, {k: x * 3 + 1 for k, x in ooc.load(path).items()}, overwrite=True, **OPTIONS)
     elif job == "many":
         x = ooc.asarray(OLD) * 3 + 1
         ooc.store({folder / "t.zarr": x, folder / "t.npy": x}, overwrite=True, **OPTIONS)

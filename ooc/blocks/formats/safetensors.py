@@ -14,13 +14,14 @@ from ooc.blocks.io.limits import MAX_METADATA_BYTES, MalformedError, checked_sha
 from ooc.blocks.io.places import LocalPlace, Place
 from ooc.blocks.reader import Reader
 
-_DTYPES = {
+DTYPES = {
     "BOOL": np.dtype(bool),
     "BF16": BFLOAT16,
     "C64": np.dtype("<c8"),
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
 }
+METADATA_KEY = "__metadata__"
 _SHARD = re.compile(r"-\d+-of-(?!0*1\.)\d+\.safetensors$")
 
 
@@ -50,7 +51,7 @@ def safetensors_collection(place: Place) -> ModelFile:
                 f"{place.name} is truncated or malformed: it claims a safetensors header of {length} bytes."
             )
         tensors = parse_json(blob.read(8, length), f"The header of {place.name}")
-    metadata = tensors.pop("__metadata__", None)
+    metadata = tensors.pop(METADATA_KEY, None)
     notes = metadata.get("ooc", "{}") if isinstance(metadata, dict) else "{}"
 
     def member(key: str) -> Reader | None:
@@ -62,9 +63,9 @@ def safetensors_collection(place: Place) -> ModelFile:
                 pass
             case _:
                 raise MalformedError(f"{name} has a malformed entry in the header.")
-        if label not in _DTYPES:
+        if label not in DTYPES:
             raise TypeError(f"{name} has dtype {label[:20]}, which ooc does not support. Convert it to BF16.")
-        dtype = _DTYPES[label]
+        dtype = DTYPES[label]
         shape = checked_shape(sides, dtype.itemsize, name)
         if stop - start != np.prod(shape, dtype=np.int64) * dtype.itemsize:
             raise MalformedError(f"{name} is malformed: {stop - start} bytes do not make the shape {shape}.")

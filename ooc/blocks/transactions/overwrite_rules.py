@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
+from ooc.blocks.formats.safetensors import is_safetensors
 from ooc.blocks.formats.zarr.facts import members_of, saved_tree
 
-Kind = Literal["array", "npy", "group"]
+Kind = Literal["array", "npy", "group", "safetensors"]
 METADATA_FILES = ("zarr.json", ".zarray", ".zattrs", ".zgroup", ".zmetadata")
 # Chunks under any of Zarr's namings, zarr-python's temporary files, and what file browsers leave.
 _ARRAY_PARTS = re.compile(r"(c|\d+)(\.\d+)*|.*\.partial|.*\.__lock|\.DS_Store|\.nfs\w+")
@@ -114,7 +115,10 @@ def check_local(name: str, path: str, kind: Kind, overwrite: bool) -> None:
         raise _not_a_store(name, "is neither a file nor a folder")
     else:
         with open(path, "rb") as file:
-            start = file.read(6)
+            start = file.read(10)
         # An empty file is what `tempfile` makes, and holds nothing to lose.
-        if start not in (b"\x93NUMPY", b""):
+        if kind == "safetensors":
+            if start and not is_safetensors(start):
+                raise _not_a_store(name, "is a file that is not in the safetensors format")
+        elif start and not start.startswith(b"\x93NUMPY"):
             raise _not_a_store(name, "is a file that is not a .npy array")

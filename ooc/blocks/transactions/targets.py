@@ -172,8 +172,9 @@ class LocalTarget(Target):
         if self.kind == "group":
             metadata = os.path.join(self.staged, METADATA)
             durable.write_file(metadata, json_bytes(group_metadata(uuid.uuid4().hex, self.facts)))
-            unsynced += [metadata, self.staged]
-        durable.sync_paths([*unsynced, *self._ancestors()])
+            unsynced.append(metadata)
+        # The tensors of a safetensors file all name the one path.
+        durable.sync_paths(list(dict.fromkeys([*unsynced, self.staged, *self._ancestors()])))
         # Hours may have passed, and other programs do not take our lock.
         self._check()
 

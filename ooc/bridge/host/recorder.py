@@ -21,7 +21,7 @@ from ooc.blocks.formats.zarr.encoding import Encoding
 from ooc.blocks.transactions.targets import Target
 from ooc.bridge.host import callbacks
 from ooc.jobs.store import open_target, suffix_of
-from ooc.namespace.save_load import describe
+from ooc.namespace.tree_description import describe
 from ooc.options import resolve
 
 Value = TypeVar("Value")
