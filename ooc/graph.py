@@ -18,7 +18,7 @@ import numpy as np
 from ooc.blocks.boxes import Shape
 from ooc.blocks.memory import IotaReader, MemoryReader
 from ooc.blocks.reader import Reader
-from ooc.kernel import Fold, Kernel, Labels
+from ooc.kernel import Fold, Kernel, Labels, Window
 
 
 def digest_of(*parts: object) -> bytes:
@@ -142,6 +142,8 @@ class Apply(Node):
     # The types of all the kernel's results, which have one shape, and which of them this node is.
     dtypes: tuple[np.dtype, ...]
     index: int
+    # Labels that only operands have and that follow another label: each with that one, and how.
+    windows: tuple[tuple[int, int, Window], ...] = ()
     # The digest that the results of one call share.
     call: bytes = field(init=False)
 
@@ -152,7 +154,14 @@ class Apply(Node):
 
     def description(self) -> tuple:
         types = [dtype.char for dtype in self.dtypes]
-        return self.kernel, self.ndim, self.labels, self.sizes, self.whole, self.scanned, types, self.index
+        roles = self.whole, self.scanned, *self.windows
+        return self.kernel, self.ndim, self.labels, self.sizes, *roles, types, self.index
+
+    @property
+    def folded(self) -> list[int]:
+        """The labels that a fold takes a tile at a time."""
+        others = {*self.whole, *(label for label, _, _ in self.windows)}
+        return [x for x in range(self.ndim, len(self.sizes)) if x not in others and self.sizes[x] != 1]
 
 
 def source(reader: Reader) -> Node:
@@ -355,12 +364,15 @@ def apply_many(
     whole: Iterable[Hashable] = (),
     scanned: Hashable | None = None,
     sizes: Mapping[Any, int] | None = None,
+    windows: Mapping[Any, tuple[Hashable, Window]] | None = None,
 ) -> tuple[Node, ...]:
     """The results of `kernel`, with axes labelled as in einsum: `["ik", "kj"]` and `"ij"` for a product.
 
     A label stands once in an operand and has one length everywhere. `sizes` gives the length of
     labels that only the result has, which are whole. Those that only operands have are folded by a
-    `Fold`, and whole otherwise.
+    `Fold`, and whole otherwise, unless `windows` makes them follow another label. With
+    `{"p": ("o", Window(step=2, span=3))}`, a tile of 4 along o comes with 9 along p. There are as many
+    positions along o as windows fit along p.
     """
     per_operand, result = [tuple(axes) for axes in labels], tuple(result)
     lengths = dict(sizes or {})
@@ -368,11 +380,28 @@ def apply_many(
         for label, length in zip(axes, operand.shape, strict=True):
             if lengths.setdefault(label, length) != length or axes.count(label) > 1:
                 raise ValueError(f"The operands of {kernel.name} do not agree on the axis {label!r}.")
+    windows = dict(windows or {})
+    for label, (followed, window) in windows.items():
+        count = max((lengths[label] - window.span) // window.step + 1, 0)
+        beside = any(label in axes and followed in axes for axes in per_operand)
+        if lengths.setdefault(followed, count) != count or beside or label in result:
+            raise ValueError(f"The axis {label!r} of {kernel.name} cannot follow {followed!r} by {window}.")
+        lengths[label] = window.length(count) if count else 0
+    if windows:
+        operands = [
+            sliced(x, [range(lengths[label]) for label in axes])
+            for x, axes in zip(operands, per_operand, strict=True)
+        ]
     in_operands = dict.fromkeys(label for axes in per_operand for label in axes)
+    in_operands |= dict.fromkeys(followed for followed, _ in windows.values())
     number = {label: i for i, label in enumerate(dict.fromkeys((*result, *in_operands)))}
     unsplit = {*whole, *(label for label in result if label not in in_operands)}
     if not isinstance(kernel, Fold):
-        unsplit |= {label for label in in_operands if label not in result}
+        unsplit |= {label for label in in_operands if label not in result and label not in windows}
+    for label, (followed, _) in list(windows.items()):
+        if label in unsplit or followed in unsplit or lengths[followed] <= 1:
+            unsplit |= {label, followed}
+            del windows[label]
     shape, types = tuple(int(lengths[label]) for label in result), tuple(map(np.dtype, dtypes))
     if 0 in shape:
         return tuple(empty(shape, dtype) for dtype in types)
@@ -384,7 +413,8 @@ def apply_many(
         None if scanned is None else number[scanned],
         types,
     )
-    return tuple(Apply(tuple(operands), shape, dtype, *call, i) for i, dtype in enumerate(types))
+    following = tuple(sorted((number[a], number[b], window) for a, (b, window) in windows.items()))
+    return tuple(Apply(tuple(operands), shape, dtype, *call, i, following) for i, dtype in enumerate(types))
 
 
 def apply(

@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,21 @@ Labels = tuple[int, ...]
 State = Any
 # One array, or a tuple with one for each dtype of the node.
 Results = Any
+
+
+class Window(NamedTuple):
+    """How one axis follows another: position `i` of that one needs `span` positions from `i * step` on."""
+
+    step: int = 1
+    span: int = 1
+
+    def length(self, count: Any) -> Any:
+        """How many positions lie under `count` adjacent windows."""
+        return (count - 1) * self.step + self.span
+
+    def under(self, outer: Window) -> Window:
+        """The window on our operand, if our result is itself seen through `outer`."""
+        return Window(self.step * outer.step, self.length(outer.span))
 
 
 @contextmanager
@@ -101,6 +116,8 @@ class Kernel:
     # Whether the kernel follows `Tile.labels` wherever the axes that are neither folded, scanned nor
     # whole stand, and however many there are. Reshapes then pass through it to its operands.
     any_rank: ClassVar[bool] = False
+    # Whether it is as cheap as an elementwise kernel, and XLA fuses it with its neighbours like one.
+    fuses: ClassVar[bool] = False
 
     @property
     def name(self) -> str:
@@ -141,7 +158,7 @@ class Kernel:
 class Elementwise(Kernel, ABC):
     """Each element of the result depends on the same element of each operand."""
 
-    any_rank = True
+    any_rank = fuses = True
 
     @abstractmethod
     def __call__(self, *operands: jax.Array) -> Results:

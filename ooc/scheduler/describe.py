@@ -6,7 +6,6 @@ import html
 from collections.abc import Iterable, Sequence
 
 from ooc import graph
-from ooc.kernel import Elementwise
 from ooc.scheduler.stage import Stage
 from ooc.units import format_bytes
 
@@ -26,7 +25,7 @@ def _some(names: Iterable[str]) -> str:
 def _row(number: int, stage: Stage) -> tuple[str, ...]:
     program, tiling = stage.program, stage.tiling
     calls = [call for phase in program.phases for call in (*phase.stateful, *phase.calls)]
-    work = _some(call.kernel.name for call in calls if not isinstance(call.kernel, Elementwise))
+    work = _some(call.kernel.name for call in calls if not call.kernel.fuses)
     work = (work or ("elementwise" if calls else "copy")) + (", one triangle" if program.mirror else "")
     labels = [*tiling.order, *(x for x in range(len(program.sizes)) if x not in tiling.order)]
     task = [

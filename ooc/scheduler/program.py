@@ -3,21 +3,25 @@
 A stage is a loop over labelled axes. Its first phase runs once for each tile of all of them. A phase
 may feed folds, whose results go to a child phase over fewer labels, which runs each time they are
 complete. Axes of length 1 have the label None.
+
+A load or a kernel may see a label through a window. Its tiles are then longer than the loop's, and overlap.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from ooc.blocks.boxes import Shape
-from ooc.kernel import Kernel, Tile
+from ooc.kernel import Kernel, Tile, Window
 from ooc.scheduler.machine import Machine
 
 Binding = tuple[int | None, ...]
+# One for each entry of a binding, or none at all if every tile is the loop's own.
+Windows = tuple[Window, ...]
 # A value of a program: its place among the loads, finished folds and calls, and which result of that.
 Ref = tuple[int, int]
 
@@ -30,6 +34,7 @@ class Load:
     dtype: np.dtype
     # For an input that stays packed until it is on the device, `Packing.values`.
     packed: tuple[int, ...] | None = None
+    windows: Windows = ()
 
     @property
     def per_byte(self) -> int:
@@ -37,7 +42,14 @@ class Load:
 
     def tile_shape(self, tile: Shape) -> Shape:
         """The shape of the host buffer."""
-        shape = extents(self.labels, tile)
+        return self._as_stored(extents(self.labels, tile, self.windows))
+
+    def strides(self, tile: Shape) -> Shape:
+        """How far each tile of the input starts from the one before, along each axis."""
+        abutting = tuple(Window(window.step, window.step) for window in self.windows)
+        return self._as_stored(extents(self.labels, tile, abutting))
+
+    def _as_stored(self, shape: Shape) -> Shape:
         return (*shape[:-1], -(-shape[-1] // self.per_byte)) if self.packed else shape
 
 
@@ -56,13 +68,18 @@ class Call:
     dtypes: tuple[np.dtype, ...]
     # The kernel's name once it has a route, which its `repr` leaves out.
     route: str | None = None
+    windows: Windows = ()
 
     def tile(
         self, sizes: Shape, platform: str, precision: str, real: Mapping[int, Any] | None = None
     ) -> Tile:
         """The kernel's view of a tile of the stage. `real` has the unpadded length of some of its labels."""
-        padded = {self.binding.index(x): extent for x, extent in (real or {}).items() if x in self.binding}
-        own = extents(self.binding, sizes)
+        padded = {
+            own: self.windows[own].length(real[label]) if self.windows else real[label]
+            for own, label in enumerate(self.binding)
+            if real and label in real
+        }
+        own = extents(self.binding, sizes, self.windows)
         return Tile(
             self.labels, self.operand_dtypes, own, self.ndim, self.scanned, platform, precision, padded
         )
@@ -146,5 +163,14 @@ class Program:
         return [i for i, phase in enumerate(self.phases) if split in self.folded(phase)]
 
 
-def extents(labels: Sequence[int | None], sizes: Sequence[int]) -> Shape:
-    return tuple(1 if label is None else sizes[label] for label in labels)
+def extents(labels: Sequence[int | None], sizes: Sequence[int], windows: Windows = ()) -> Shape:
+    plain = tuple(1 if label is None else sizes[label] for label in labels)
+    return tuple(map(Window.length, windows, plain)) if windows else plain
+
+
+def windows_at(windows: Windows, places: Iterable[int | None]) -> Windows:
+    """The windows of some of the axes. None stands for an axis that has none."""
+    if not windows:
+        return ()
+    chosen = tuple(Window() if place is None else windows[place] for place in places)
+    return chosen if any(window != Window() for window in chosen) else ()

@@ -23,8 +23,8 @@ from typing import NamedTuple
 
 from ooc import graph
 from ooc.graph import Apply, Node
-from ooc.kernel import Elementwise
-from ooc.scheduler.program import Binding, extents
+from ooc.kernel import Window
+from ooc.scheduler.program import Binding, Windows, extents, windows_at
 
 # Each phase is a kernel to compile, and each term makes that slower. Drafting recurses once for each
 # kernel above a fold, and must not overflow Python's stack.
@@ -41,6 +41,7 @@ class Term(NamedTuple):
     # The stage's label for each axis of a load, or for each label of a kernel.
     binding: Binding
     loaded: bool
+    windows: Windows = ()
 
     @property
     def call(self) -> Apply:
@@ -50,9 +51,10 @@ class Term(NamedTuple):
     @property
     def shared(self) -> bytes | None:
         """What two stages save by doing together: a read, or a kernel that is more than elementwise."""
-        if self.loaded:
-            return self.node.digest if self.node.size > 1 else None
-        return None if isinstance(self.call.kernel, Elementwise) else self.call.call
+        if self.node.size <= 1 if self.loaded else self.call.kernel.fuses:
+            return None
+        digest = self.node.digest if self.loaded else self.call.call
+        return graph.digest_of(digest, self.windows) if self.windows else digest
 
     def renamed(self, names: Mapping[int, int]) -> Term:
         return self._replace(binding=rename(self.binding, names))
@@ -172,6 +174,22 @@ def draft_of(root: Node, slot: int, cuts: set[Node], lane_bytes: int) -> Draft:
     return labelling.draft
 
 
+def _can_overlap(node: Apply, windows: Windows) -> bool:
+    """Whether the kernel can make tiles of its result through `windows`, each with no help from the last."""
+    in_order = (*node.whole, node.scanned)
+    return all(window == Window() or label not in in_order for label, window in enumerate(windows))
+
+
+def _windows_of(node: Apply, of_result: Windows) -> Windows:
+    """The window on each of the kernel's labels."""
+    if not (of_result or node.windows):
+        return ()
+    windows = [*of_result, *[Window()] * (len(node.sizes) - len(of_result))]
+    for label, followed, window in node.windows:
+        windows[label] = window.under(windows[followed])
+    return tuple(windows)
+
+
 class _Labelling:
     """Walks down from a result. `level` counts the folds above a node, and `depth` all kernels above it."""
 
@@ -183,32 +201,30 @@ class _Labelling:
         self._added: list[Binding] = []
         # The labels of axes that a kernel needs whole and its result lacks. Its results share them.
         self._private: dict[tuple[bytes, Binding, int], int | None] = {}
-        self._terms: dict[tuple[Node, Binding, int], Term] = {}
+        self._terms: dict[tuple[Node, Binding, int, Windows], Term] = {}
 
-    def term_for(self, node: Node, at: Binding, level: int, depth: int) -> Term:
+    def term_for(self, node: Node, at: Binding, level: int, depth: int, windows: Windows = ()) -> Term:
         node, axes = graph.unview(node)
-        at = tuple(None if axis is None else at[axis] for axis in axes)
-        if (node, at, level) in self._terms:
-            return self._terms[node, at, level]
-        term, args = Term(node, at, True), []
+        at, windows = tuple(None if axis is None else at[axis] for axis in axes), windows_at(windows, axes)
+        if (node, at, level, windows) in self._terms:
+            return self._terms[node, at, level, windows]
+        term, args = Term(node, at, True, windows), []
         if isinstance(node, Apply) and (node == self.root or node not in self.cuts):
-            folded = [
-                x for x in range(node.ndim, len(node.sizes)) if x not in node.whole and node.sizes[x] != 1
-            ]
-            lacking = self.spaces[level] - set(at)
+            folded, lacking = node.folded, self.spaces[level] - set(at)
             in_lanes = self._in_lanes(node, folded, lacking)
             folded = [x for x in folded if x not in in_lanes]
-            if self._can_join(node, lacking, folded, in_lanes, level, depth):
-                if not isinstance(node.kernel, Elementwise):
+            if _can_overlap(node, windows) and self._can_join(node, lacking, folded, in_lanes, level, depth):
+                if not node.kernel.fuses:
                     self.draft.whole |= lacking
-                term = Term(node, self._binding(node, at, folded, in_lanes, level), False)
+                binding = self._binding(node, at, folded, in_lanes, level)
+                term = Term(node, binding, False, _windows_of(node, windows))
                 for x, own in zip(node.operands, node.labels, strict=True):
-                    labels = tuple(term.binding[label] for label in own)
-                    args.append(self.term_for(x, labels, level + bool(folded), depth + 1))
+                    labels, seen = tuple(binding[label] for label in own), windows_at(term.windows, own)
+                    args.append(self.term_for(x, labels, level + bool(folded), depth + 1, seen))
             else:
                 self.cuts.add(node)
         self.draft.terms.setdefault(term, tuple(args))
-        self._terms[node, at, level] = term
+        self._terms[node, at, level, windows] = term
         return term
 
     def _in_lanes(self, node: Apply, folded: list[int], lacking: Set[int]) -> dict[int, int]:
@@ -236,7 +252,7 @@ class _Labelling:
         level: int,
         depth: int,
     ) -> bool:
-        if isinstance(node.kernel, Elementwise):
+        if node.kernel.fuses:
             return True
         # A loop that the value lacks would compute it again for each tile.
         if (loops := lacking - self.draft.whole) and not self._fits_lane(node, loops, in_lanes):
@@ -267,8 +283,13 @@ class _Labelling:
             if own in folded or own in in_lanes:
                 binding.append(in_lanes[own] if own in in_lanes else self._added[level][folded.index(own)])
                 continue
+            if any(own == label for label, _, _ in node.windows):
+                binding.append(None)
+                continue
             if (node.call, at, own) not in self._private:
                 self._private[node.call, at, own] = draft.new_label(node.sizes[own])
             binding.append(self._private[node.call, at, own])
+        for label, followed, _ in node.windows:
+            binding[label] = binding[followed]
         draft.whole.update(label for own in node.whole if (label := binding[own]) is not None)
         return tuple(binding)

@@ -21,7 +21,7 @@ from ooc.blocks.reader import Packing
 from ooc.graph import Concat, Gather, Node, Slice, Source
 from ooc.kernel import Elementwise, Fold, Scan
 from ooc.scheduler.fusion.draft import Draft, Term, rename
-from ooc.scheduler.program import Call, Load, Phase, Program, Ref, Write
+from ooc.scheduler.program import Call, Load, Phase, Program, Ref, Write, windows_at
 
 Path = tuple[frozenset[int], ...]
 
@@ -41,7 +41,7 @@ class _PhaseTerms:
 
 
 def _call_key(term: Term) -> tuple:
-    return term.call.call, term.binding
+    return term.call.call, term.binding, term.windows
 
 
 def _place(draft: Draft, whole: Set[int], by_path: dict[Path, _PhaseTerms], term: Term, path: Path) -> None:
@@ -50,7 +50,7 @@ def _place(draft: Draft, whole: Set[int], by_path: dict[Path, _PhaseTerms], term
     if term.loaded:
         placed.loads[term] = None
     elif _call_key(term) not in placed.stateful and _call_key(term) not in placed.calls:
-        folds = any(label is not None and label not in whole for label in term.binding[term.node.ndim :])
+        folds = any(term.binding[label] not in whole for label in term.call.folded)
         for arg in draft.terms[term]:
             _place(draft, whole, by_path, arg, path[:-1] if folds else path)
         (placed.stateful if folds else placed.calls)[_call_key(term)] = term
@@ -76,16 +76,16 @@ def into_program(
 
     def load(term: Term) -> Load:
         (node,) = graph.substitute([term.node], known)
-        raw, packing = _still_packed(node) or (node, None)
-        return Load(
-            inputs.setdefault(raw, len(inputs)), term.binding, node.dtype, packing.values if packing else None
-        )
+        # A window along the last axis would start in the middle of a byte.
+        raw, packing = (None if windows_at(term.windows, [-1]) else _still_packed(node)) or (node, None)
+        packed = packing.values if packing else None
+        return Load(inputs.setdefault(raw, len(inputs)), term.binding, node.dtype, packed, term.windows)
 
     def call(term: Term, placed: _PhaseTerms) -> Call:
         node, args = term.call, tuple(map(placed.ref, draft.terms[term]))
         types = tuple(x.dtype for x in node.operands)
         signature = term.binding, node.labels, node.ndim, node.scanned, types, node.dtypes
-        return Call(node.kernel, repr(node.kernel), args, *signature)
+        return Call(node.kernel, repr(node.kernel), args, *signature, windows=term.windows)
 
     position = {path: i for i, path in enumerate(by_path)}
     phases: list[Phase] = []
@@ -118,6 +118,8 @@ def into_program(
 def _mirror(draft: Draft, phases: list[Phase], by_path: list[_PhaseTerms]) -> tuple[int, int] | None:
     first = phases[0]
     if first.writes or len(first.children) != 1 or any(phase.is_carry for phase in phases):
+        return None
+    if any(term.windows for term in draft.terms):
         return None
     child = first.children[0]
     for i, j in itertools.combinations(sorted(phases[child].labels), 2):

@@ -124,6 +124,13 @@ def _through(move: Node, may_repeat: bool) -> Node | None:
         return None
     if set(touched) & set(node.whole):
         return None
+    # Windows lie evenly along their operand, so only an unbroken run of them can be selected.
+    under = {}
+    for label, followed, window in node.windows:
+        if followed in touched:
+            if not (isinstance(move, Slice) and (run := move.ranges[followed]).step == 1):
+                return None
+            under[label] = range(run.start * window.step, window.length(run.stop))
 
     result: list[int] = list(range(node.ndim))
     operands, labels = list(node.operands), [list(axes) for axes in node.labels]
@@ -134,11 +141,11 @@ def _through(move: Node, may_repeat: bool) -> Node | None:
         regrouped = list(range(len(node.sizes), len(node.sizes) + move.produced))
         result[move.axis : move.axis + move.consumed] = regrouped
     for i, (x, axes) in enumerate(zip(node.operands, node.labels, strict=True)):
-        if not set(touched) & set(axes):
+        if not {*touched, *under} & set(axes):
             continue
         if isinstance(move, Slice):
-            ranges = [move.ranges[label] if label in touched else range(node.sizes[label]) for label in axes]
-            operands[i] = graph.sliced(x, ranges)
+            chosen = under | {label: move.ranges[label] for label in touched}
+            operands[i] = graph.sliced(x, [chosen.get(label, range(node.sizes[label])) for label in axes])
         elif isinstance(move, Gather):
             operands[i] = graph.gather(x, move.operands[1], axes.index(move.axis))
         else:
@@ -160,6 +167,7 @@ def _through(move: Node, may_repeat: bool) -> Node | None:
         whole=node.whole,
         scanned=node.scanned,
         sizes=sizes,
+        windows={label: (followed, window) for label, followed, window in node.windows},
     )[node.index]
 
 

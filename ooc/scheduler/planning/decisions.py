@@ -113,7 +113,7 @@ def _meaning(stage: Stage) -> str:
     """A digest of what the stage's labels, phases and saved states stand for."""
 
     def described(call: Call) -> tuple:
-        return call.identity, call.args, call.binding, call.labels
+        return call.identity, call.args, call.binding, call.labels, *call.windows
 
     def version(call: Call) -> bytes:
         tile = call.tile(stage.tiling.tile, "cpu", "highest")

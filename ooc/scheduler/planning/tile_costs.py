@@ -11,10 +11,10 @@ from typing import NamedTuple
 import jax
 
 from ooc.blocks.boxes import Shape, ceil_div
-from ooc.kernel import Elementwise, Fold, Scan, numpy_semantics
+from ooc.kernel import Fold, Scan, numpy_semantics
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination
-from ooc.scheduler.program import Binding, Call, Phase, Program, Write, extents
+from ooc.scheduler.program import Binding, Call, Phase, Program, Windows, Write, extents, windows_at
 from ooc.scheduler.reading.costs import Cost, Profile, read_cost
 from ooc.work import Work
 
@@ -85,14 +85,14 @@ def tile_costs(problem: Problem, tile: Shape) -> TileCosts:
         for load in phase.loads:
             source, shape = problem.inputs[load.input], load.tile_shape(tile)
             labels = frozenset(label for label in load.labels if label is not None and counts[label] > 1)
-            place = load.input, shape, tuple(label if label in labels else None for label in load.labels)
+            looped = tuple(label if label in labels else None for label in load.labels)
+            place = load.input, shape, looped, load.windows
             nbytes, lacks = math.prod(shape) * source.itemsize, phase.labels - labels
             tiles = math.prod(counts[label] for label in labels)
-            loads.append(
-                LoadCost(
-                    labels, lacks, tiles, nbytes, read_cost(source, shape, rates), place[:2], place in seen
-                )
-            )
+            cost = read_cost(source, shape, rates)
+            if load.windows:
+                cost = _with_overlaps(cost, source.shape, shape, extents(load.labels, counts))
+            loads.append(LoadCost(labels, lacks, tiles, nbytes, cost, place[:2], place in seen))
             seen.add(place)
             largest = max(largest, nbytes)
         if phase.is_carry:
@@ -145,6 +145,12 @@ def tile_costs(problem: Problem, tile: Shape) -> TileCosts:
     )
 
 
+def _with_overlaps(abutting: Cost, shape: Shape, tile: Shape, counts: Shape) -> Cost:
+    """The cost of `counts` tiles along each axis, from that of the fewer that would cover `shape` once."""
+    share = math.prod(counts) / math.prod(map(ceil_div, shape, tile))
+    return Cost(abutting.seconds * share, abutting.stored_bytes * share, abutting.workspace)
+
+
 def _write_work(destination: Destination, tile: Shape, shape: Shape, itemsize: int) -> Work:
     nbytes = math.prod(shape) * itemsize
     if not destination.stored or not nbytes:
@@ -167,12 +173,13 @@ def _write_work(destination: Destination, tile: Shape, shape: Shape, itemsize: i
 def _state_bytes(call: Call, phase: Phase, tile: Shape) -> int:
     """A state grows in proportion to the tile along its phase's loops, so one probe serves every tile."""
     looped = [label for label in call.binding[: call.ndim] if label in phase.labels]
+    windows = windows_at(call.windows, map(call.binding.index, looped))
     probe = tuple(
         1 if label is None or label in looped or own == call.scanned or own >= call.ndim else tile[label]
         for own, label in enumerate(call.binding)
     )
-    anonymous = replace(call, args=(), binding=tuple(range(len(probe))))
-    return _probed_state_bytes(anonymous, probe) * math.prod(extents(looped, tile))
+    anonymous = replace(call, args=(), binding=tuple(range(len(probe))), windows=())
+    return _probed_state_bytes(anonymous, probe) * math.prod(extents(looped, tile, windows))
 
 
 @functools.lru_cache(maxsize=512)
@@ -193,32 +200,38 @@ def _unpadded_share(fold: Call, program: Program, tile: Shape) -> float:
 def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tuple[float, int, int]:
     """The time of one step, its temporaries, and its largest value."""
 
-    def elements(labels: Binding) -> int:
-        return math.prod(tile[label] for label in set(labels) if label is not None)
+    def lengths(labels: Binding, windows: Windows = ()) -> dict[int | None, int]:
+        return dict(zip(labels, extents(labels, tile, windows), strict=True))
+
+    def of_result(call: Call) -> dict[int | None, int]:
+        return lengths(call.binding[: call.ndim], call.windows[: call.ndim])
+
+    def elements(value: dict[int | None, int]) -> int:
+        return math.prod(value.values())
 
     folds, rates = program.folds_fed_by(phase), machine.rates
-    spans: list[Binding] = [load.labels for load in phase.loads]
-    spans += [call.binding[: call.ndim] for call in phase.stateful]
+    # The length of each value along each of its labels.
+    spans = [lengths(load.labels, load.windows) for load in phase.loads]
+    spans += map(of_result, phase.stateful)
     uses = Counter(ref[0] for call in (*phase.calls, *folds) for ref in call.args)
     seconds, operations, scratch, shared = 0.0, 0.0, 0, [0]
     # One copy of each unpacked load, each finished fold, and each operand of a kernel that XLA does not fuse.
     copies = {
-        (i, 0): elements(load.labels) * load.dtype.itemsize
-        for i, load in enumerate(phase.loads)
-        if load.packed
+        (i, 0): elements(spans[i]) * load.dtype.itemsize for i, load in enumerate(phase.loads) if load.packed
     }
     for i, call in enumerate(phase.stateful, len(phase.loads)):
         copies[i, 0] = elements(spans[i]) * sum(dtype.itemsize for dtype in call.dtypes)
     for number, call in enumerate((*phase.calls, *folds)):
         itemsize = sum(dtype.itemsize for dtype in call.dtypes)
-        if isinstance(call.kernel, Elementwise):
-            spans.append(tuple({label for ref in call.args for label in spans[ref[0]]}))
+        if call.kernel.fuses:
+            varying = {label for ref in call.args for label in spans[ref[0]]}
+            spans.append({label: n for label, n in of_result(call).items() if label in varying})
             operations += elements(spans[-1]) * _ELEMENTWISE_OPERATIONS
             if uses[len(spans) - 1] > 1:
                 shared.append(elements(spans[-1]) * itemsize)
             continue
         own = call.tile(tile, machine.platform, machine.precision)
-        spans.append(call.binding[: call.ndim])
+        spans.append(of_result(call))
         has_state = number >= len(phase.calls)
         kernel = call.routed(tile, machine, has_state and len(folds) > 1).kernel
         skips = has_state and isinstance(kernel, Fold) and kernel.skips_padding
@@ -233,10 +246,10 @@ def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tu
             copies[len(spans) - 1, -1] = (
                 math.prod(own.shape) * itemsize * (2 if isinstance(call.kernel, Fold) else 1)
             )
-    written = [elements(write.labels) * write.dtype.itemsize for write in phase.writes]
+    written = [elements(lengths(write.labels)) * write.dtype.itemsize for write in phase.writes]
     # The copies that XLA is sure to make, which it allocates as one block.
     block = sum(nbytes for ref, nbytes in copies.items() if ref[0] >= len(phase.loads) + len(phase.stateful))
-    block += sum(elements(call.binding[: call.ndim]) * call.dtypes[0].itemsize for call in folds)
+    block += sum(elements(of_result(call)) * call.dtypes[0].itemsize for call in folds)
     fresh = block if block > rates.reused_bytes else 0
     seconds += rates.seconds(Work(operations=operations, device_bytes=1.5 * sum(written), fresh_bytes=fresh))
     temporaries = scratch + sum(copies.values()) + sum(sorted(shared)[-_MOST_SHARED_VALUES:])

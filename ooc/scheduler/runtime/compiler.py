@@ -17,7 +17,7 @@ from jax import lax
 from ooc import compat
 from ooc.blocks.boxes import Shape
 from ooc.kernel import Elementwise, Fold, Map, Scan, State, Tile, numpy_semantics
-from ooc.scheduler.program import Binding, Call, Load, Phase, Program, extents
+from ooc.scheduler.program import Binding, Call, Load, Phase, Program, Windows, extents, windows_at
 from ooc.scheduler.runtime import platforms
 
 # Compiled code stays resident, up to 1.5 MiB a kernel. The cache grows past its usual size only to
@@ -192,12 +192,12 @@ def _trace(
         _traced(_unpacked(load, x, sizes), load.labels) for load, x in zip(phase.loads, tiles, strict=True)
     ]
 
-    def arranged(ref: tuple[int, int], wanted: Binding) -> jax.Array:
+    def arranged(ref: tuple[int, int], wanted: Binding, windows: Windows = ()) -> jax.Array:
         value = values[ref[0]]
         order = sorted(range(len(value.labels)), key=lambda axis: wanted.index(value.labels[axis]))
         x = lax.transpose(value.results[ref[1]], order)
         return lax.broadcast_in_dim(
-            x, extents(wanted, sizes), [wanted.index(value.labels[axis]) for axis in order]
+            x, extents(wanted, sizes, windows), [wanted.index(value.labels[axis]) for axis in order]
         )
 
     def folded_in(call: Call, state: State, padded: Mapping[int, Any]) -> State:
@@ -209,13 +209,13 @@ def _trace(
 
     def operands(call: Call) -> list[jax.Array]:
         return [
-            arranged(ref, tuple(call.binding[i] for i in own))
+            arranged(ref, tuple(call.binding[i] for i in own), windows_at(call.windows, own))
             for ref, own in zip(call.args, call.labels, strict=True)
         ]
 
     def record(call: Call, results: Any, labels: Binding) -> None:
         results = tuple(results) if isinstance(results, tuple | list) else (results,)
-        expected = [(extents(labels, sizes), dtype) for dtype in call.dtypes]
+        expected = [(extents(labels, sizes, _windows_on(call, labels)), dtype) for dtype in call.dtypes]
         if (found := [(x.shape, x.dtype) for x in results]) != expected:
             raise TypeError(
                 f"The kernel of {call.kernel.name} made {found} for a tile, instead of {expected}."
@@ -237,7 +237,7 @@ def _trace(
             # In the order of the operand with most axes, so that only a whole result is ever transposed.
             spans = sorted((values[ref[0]].labels for ref in call.args), key=len, reverse=True)
             labels = tuple(dict.fromkeys(label for span in spans for label in span))
-            results = kernel(*(arranged(ref, labels) for ref in call.args))
+            results = kernel(*(arranged(ref, labels, _windows_on(call, labels)) for ref in call.args))
         elif isinstance(kernel, Map):
             results = kernel(_tile(call, variant), *operands(call))
         elif isinstance(kernel, Fold):
@@ -256,6 +256,11 @@ def _trace(
                 folded_in(call, state, real) for call, state in zip(child.stateful, updated[i], strict=True)
             )
     return tuple(updated), tuple(arranged(write.value, write.labels) for write in phase.writes)
+
+
+def _windows_on(call: Call, labels: Binding) -> Windows:
+    """The windows through which the result of `call` sees some of its labels."""
+    return windows_at(call.windows, (None if x is None else call.binding.index(x) for x in labels))
 
 
 def _in_order_of(call: Call, orders: Sequence[tuple[int, ...]]) -> Call:

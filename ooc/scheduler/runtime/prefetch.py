@@ -115,12 +115,15 @@ class _Feed:
     load: Load
     node: Node
     shape: Shape
+    strides: Shape
     device: _Keeper
     # None where the device computes in host memory.
     host: _Keeper | None
 
     def origin(self, at: Shape) -> Shape:
-        return tuple(0 if x is None else at[x] * n for x, n in zip(self.load.labels, self.shape, strict=True))
+        return tuple(
+            0 if x is None else at[x] * n for x, n in zip(self.load.labels, self.strides, strict=True)
+        )
 
 
 class Prefetcher:
@@ -139,17 +142,16 @@ class Prefetcher:
             for load in phase.loads:
                 shape, limits = load.tile_shape(tiling.tile), next(keeps)
                 looped = tuple(x if x is not None and stage.counts[x] > 1 else None for x in load.labels)
-                if (load.input, shape, looped) not in feeds:
+                if (key := (load.input, shape, looped, load.windows)) not in feeds:
                     ahead = tiling.depth * any(x is not None for x in looped)
                     keepers = [
                         _Keeper(shelves.setdefault((load.input, shape, tier), _Shelf()), limit, ahead)
                         for tier, limit in enumerate(limits[: 1 + separate])
                     ]
                     host = keepers[1] if separate else None
-                    feeds[load.input, shape, looped] = _Feed(
-                        load, stage.inputs[load.input], shape, keepers[0], host
-                    )
-                self._feeds[-1].append(feeds[load.input, shape, looped])
+                    strides = load.strides(tiling.tile)
+                    feeds[key] = _Feed(load, stage.inputs[load.input], shape, strides, keepers[0], host)
+                self._feeds[-1].append(feeds[key])
 
     def close(self) -> None:
         """Free the tiles now. They and their shelves refer to each other, and would await the collector."""
