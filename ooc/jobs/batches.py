@@ -15,6 +15,7 @@ from ooc import graph
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
 from ooc.jobs.compute import PERSISTED_SHARE, plan_in_memory
+from ooc.jobs.deferred import rehearsed
 from ooc.jobs.runner import Runner
 from ooc.jobs.shared_parts import shared_by_slabs
 from ooc.jobs.to_jax import check_divisible, placement
@@ -99,7 +100,7 @@ def _rows_per_slab(node: Node, size: int, axis: int, options: Options) -> int:
     def check(rows: int, memory: int) -> None:
         trial = replace(options, memory=max(memory - reserved(rows, memory), 1))
         for start in {0, (node.shape[axis] - 1) // rows * rows}:
-            plan_in_memory([_rows(node, axis, start, rows)], trial)
+            rehearsed([_rows(node, axis, start, rows)], trial, plan_in_memory)
 
     per_slab = min(budget // _SLAB_SHARE, _LARGEST_SLAB) // max(batch_bytes, 1)
     if per_slab > 1:

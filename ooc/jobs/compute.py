@@ -17,6 +17,7 @@ from ooc.blocks.sink import Sink
 from ooc.blocks.workspaces.scratch import Scratch
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Apply, Node, Source
+from ooc.jobs.deferred import ready, rehearsed
 from ooc.options import Options
 from ooc.scheduler.execute import execute
 from ooc.scheduler.executors.choice import machine_for
@@ -42,12 +43,17 @@ _counting = threading.Lock()
 
 
 def explain(nodes: Sequence[Node], options: Options) -> Plan:
+    return rehearsed(nodes, options, plan_in_chunks)
+
+
+def plan_in_chunks(nodes: Sequence[Node], options: Options) -> Plan:
     return make_plan(nodes, [Output("chunks")] * len(nodes), machine_for(options), resumable=True)
 
 
 def compute(nodes: Sequence[Node], options: Options) -> list[np.ndarray]:
     if not nodes:
         return []
+    nodes, options = ready(nodes, options, plan_in_memory)
     if len(nodes) == 1 and _needs_no_kernel(nodes[0], options):
         find_devices(options.device)
         return [_read(nodes[0])]
@@ -77,6 +83,7 @@ def run(plan: Plan, sinks: Sequence[Sink], options: Options) -> None:
 
 
 def persist(nodes: Sequence[Node], options: Options) -> list[Node]:
+    nodes, options = ready(nodes, options, plan_in_chunks)
     return replanning(functools.partial(_persist, nodes), options)
 
 

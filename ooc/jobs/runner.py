@@ -8,6 +8,7 @@ is left and all the user's other options, on whichever thread it runs.
 from __future__ import annotations
 
 import errno
+import functools
 import math
 import os
 import weakref
@@ -26,6 +27,7 @@ from ooc.blocks.memory import MemoryReader
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
 from ooc.jobs.compute import PERSISTED_SHARE, compute, explain, persist, plan_in_memory, scratch_for
+from ooc.jobs.deferred import rehearsed
 from ooc.jobs.shared_parts import shared_by_passes, shared_by_slabs
 from ooc.options import Options, rounded_down
 from ooc.scheduler.executors.choice import machine_for
@@ -35,6 +37,7 @@ from ooc.scheduler.planning.refusal import too_little
 from ooc.scheduler.runtime.progress import Progress
 
 T = TypeVar("T")
+B = TypeVar("B")
 Slabs = Generator[tuple[Box, np.ndarray], None, None]
 
 
@@ -103,7 +106,7 @@ class Runner:
 
     def plan(self, nodes: Sequence[Node]) -> Plan:
         """What `compute_nodes` would do."""
-        return self._run(plan_in_memory, nodes)
+        return self._run(functools.partial(rehearsed, planning=plan_in_memory), nodes)
 
     def compute_nodes(self, nodes: Sequence[Node], **changed_options: Any) -> list[np.ndarray]:
         """The values, from one job. If they are kept while later jobs run, declare them with `holding`."""
@@ -143,7 +146,7 @@ class Runner:
         if slab == x.shape and not ahead:
             yield next(_boxes(x.shape, slab)), self.compute_nodes([x])[0]
             return
-        results = (_one_ahead if ahead else _in_turn)(slab_at, _boxes(x.shape, slab))
+        results = (one_ahead if ahead else _in_turn)(slab_at, _boxes(x.shape, slab))
         wanted, done = bool(self.options.progress) if ahead else self.options.progress, 0
         with closing(results), closing(Progress(x.nbytes, wanted)) as progress:
             for box, values in results:
@@ -157,6 +160,10 @@ class Runner:
         if not x.size:
             return self.slabs(x, x.shape)
         slab = slab_shape(x.shape, most_elements)
+        return self.slabs(self.for_boxes(x, slab), slab)
+
+    def for_boxes(self, x: Node, slab: Shape) -> Node:
+        """`for_slabs`, or a copy of `x` if reading it in such boxes would move more bytes than that."""
         x = self.for_slabs(x, slab)
         # A copy only saves time, so work that has no memory or disk for one goes on without.
         with suppress(MemoryBudgetError):
@@ -164,7 +171,7 @@ class Runner:
             wanted = 2 * x.nbytes + self.budget // PERSISTED_SHARE
             if self._copy_reads_less(x, slab) and self.has_disk(wanted):
                 (x,) = self.persist_nodes([x])
-        return self.slabs(x, slab)
+        return x
 
     def _copy_reads_less(self, x: Node, slab: Shape) -> bool:
         """Whether to write `x` out first, as when thin slabs would each decode the same tall chunks."""
@@ -228,7 +235,8 @@ def _in_turn(make: Callable[[Box], T], boxes: Iterator[Box]) -> Generator[T, Non
     yield from map(make, boxes)
 
 
-def _one_ahead(make: Callable[[Box], T], boxes: Iterator[Box]) -> Generator[T, None, None]:
+def one_ahead(make: Callable[[B], T], boxes: Iterator[B]) -> Generator[T, None, None]:
+    """`map`, with each result made in a thread while the caller works on the one before."""
     process = os.getpid()
 
     def result_of(future: Future[T]) -> T:

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from ooc import graph
 from ooc.blocks.boxes import Shape
 from ooc.graph import Apply, Node
+from ooc.jobs.deferred import is_deferred
 from ooc.kernel import Fold
 from ooc.scheduler.fusion.cuts import fuse
 from ooc.scheduler.fusion.pushdown import push_down
@@ -37,6 +38,8 @@ def shared_by_passes(x: Node, room: float = math.inf) -> list[Node]:
 
 
 def _is_costly(node: Node) -> bool:
+    if is_deferred(node):
+        return True
     if not (isinstance(node, Apply) and (isinstance(node.kernel, Fold) or node.whole)):
         return False
     shrinks = node.size <= sum(graph.unview(x)[0].size for x in node.operands)

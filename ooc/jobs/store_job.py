@@ -23,6 +23,7 @@ from ooc.blocks.workspaces.resumable import MALFORMED, Journal
 from ooc.blocks.workspaces.scratch import Scratch, checked_scratch
 from ooc.errors import CorruptDataError
 from ooc.graph import Node
+from ooc.jobs.deferred import expanded, has_deferred, rehearsed
 from ooc.jobs.identity import difference, identify
 from ooc.jobs.stored_result import StoredResult
 from ooc.options import Options
@@ -42,13 +43,21 @@ _BAD_INPUT = (ValueError, TypeError, LookupError, ArithmeticError, NotImplemente
 def write(targets: Sequence[Target], results: Sequence[StoredResult], options: Options) -> list[Node]:
     """Compute `results` into `targets`, commit those, and return each result opened."""
     with ExitStack() as stack:
-        job = _StoreJob(targets, results, options)
+        nodes = [result.node for result in results]
+
+        def job_for(nodes: Sequence[Node], options: Options) -> _StoreJob:
+            return _StoreJob(
+                targets, [replace(r, node=x) for r, x in zip(results, nodes, strict=True)], options
+            )
+
+        if has_loops := has_deferred(nodes):
+            rehearsed(nodes, options, lambda *arguments: job_for(*arguments).plan)
+        job = None if has_loops else job_for(nodes, options)
         # In one order, so that of two jobs with the same targets one goes ahead.
         for target in sorted(targets, key=lambda target: target.location):
             stack.enter_context(target)
-        replanning(
-            lambda tried: (job if tried is options else _StoreJob(targets, results, tried)).run(), options
-        )
+        nodes, options = expanded(nodes, options)
+        replanning(lambda tried: (job if job and tried is options else job_for(nodes, tried)).run(), options)
         # While the locks are held, no other writer can have replaced them.
         found = {t: recognise(place_of(t.location, options.storage_options)) for t in targets}
         return [graph.source(select(found[r.target], r.member)) for r in results]

@@ -23,7 +23,8 @@ from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
-from ooc.jobs.compute import run
+from ooc.jobs.compute import plan_in_chunks, run
+from ooc.jobs.deferred import ready
 from ooc.kernel import numpy_semantics
 from ooc.options import Options, available_memory
 from ooc.scheduler.executors.choice import machine_for
@@ -93,6 +94,7 @@ def to_jax(node: Node, device: Any, options: Options) -> jax.Array:
     # Shards on a device are filled by kernels of their own, before any stage runs.
     forks.require_own_runtime()
     sharding, options = placement(node, device, options)
+    (node,), options = ready([node], options, plan_in_chunks)
     return replanning(functools.partial(_sharded, node, sharding), options)
 
 

@@ -56,6 +56,30 @@ class Value:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
+@dataclass(frozen=True)
+class Repeated:
+    """A job that a loop runs before the plan's own stages. Without stages, it is compiled code."""
+
+    loop: str
+    times: int
+    # Whether the data decide how often it runs. `times` then counts one step of each such loop.
+    open_ended: bool
+    stages: tuple[Stage, ...]
+    # Each time.
+    bytes_read: int
+    bytes_written: int
+    peak_memory: int
+    budget: int
+
+    def __str__(self) -> str:
+        count = len(self.stages)
+        work = f"{count} stage{'s' * (count != 1)}" if count else "no stages"
+        return (
+            f"{self.loop}: {self.times} x {work}{' for each step' * self.open_ended}, reading "
+            f"{format_bytes(self.bytes_read)} and writing {format_bytes(self.bytes_written)} each time"
+        )
+
+
 @dataclass(frozen=True, repr=False)
 class Plan:
     """How a job will run. It is plain data, and its size depends on the stages alone."""
@@ -71,6 +95,8 @@ class Plan:
     peak_memory: int
     machine: Machine
     resumable: bool
+    # Only `explain` lists these.
+    before: tuple[Repeated, ...] = ()
 
     @property
     def budget(self) -> int:
@@ -78,11 +104,13 @@ class Plan:
 
     @property
     def bytes_read(self) -> int:
-        return sum(stage.bytes_read for stage in self.stages)
+        in_loops = sum(job.times * job.bytes_read for job in self.before)
+        return in_loops + sum(stage.bytes_read for stage in self.stages)
 
     @property
     def bytes_written(self) -> int:
-        return sum(stage.bytes_written for stage in self.stages)
+        in_loops = sum(job.times * job.bytes_written for job in self.before)
+        return in_loops + sum(stage.bytes_written for stage in self.stages)
 
     @property
     def bytes_to_device(self) -> int:
@@ -147,7 +175,9 @@ class Plan:
                 f"; sends {format_bytes(self.bytes_to_device)} to the device, which peaks at "
                 f"{format_bytes(self.peak_device_memory)} of {format_bytes(self.machine.device_memory)}"
             )
-        return text
+        if any(job.open_ended for job in self.before):
+            text += "; that counts one step of each loop whose end depends on the data"
+        return text + "".join(f"\nFirst, {job}" for job in self.before)
 
     def __repr__(self) -> str:
         return describe.as_text(self._summary(), self.stages)

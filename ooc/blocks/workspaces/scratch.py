@@ -107,6 +107,7 @@ class Scratch(Workspace):
         self._folder = None if folder is None else checked_scratch(folder, storage_options)
         self._remote = writable(folder, storage_options) if folder and is_url(folder) else None
         self._lifetimes: dict[str, _Lifetime] = {}
+        self._released: weakref.WeakSet[_Lifetime] = weakref.WeakSet()
         if self._folder is not None and self._remote is None:
             cleaning.sweep(self._folder)
 
@@ -140,7 +141,13 @@ class Scratch(Workspace):
         if lifetime := self._lifetimes.pop(name, None):
             lifetime.end()
 
+    def release(self, name: str) -> None:
+        """Let the spill go with its sink and its last reader, unless `close` comes first."""
+        self._released.add(self._lifetimes.pop(name))
+
     def close(self) -> None:
         """Remove every spill now, whether or not it has readers."""
+        for lifetime in list(self._released):
+            lifetime.end()
         for name in list(self._lifetimes):
             self.drop(name)

@@ -1,0 +1,246 @@
+"""Values that take jobs of their own, such as the results of a loop, and that are lazy all the same.
+
+They stand in a graph as the results of a kernel that no stage can run. A job first *expands* its graph: each
+`Procedure` is run under the job's options, and its results take the place of those nodes. Before that, all
+of it is *rehearsed*: planned and not run. That is what `explain` shows, and it lets a job that cannot fit be
+refused before its first loop starts.
+"""
+
+from __future__ import annotations
+
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from ooc import graph
+from ooc.blocks.boxes import Shape
+from ooc.blocks.memory import MemoryReader
+from ooc.blocks.reader import Layout
+from ooc.errors import MemoryBudgetError
+from ooc.graph import Apply, Concat, Gather, Node, Source
+from ooc.kernel import Map, Results, Tile
+from ooc.options import Options
+from ooc.scheduler.plan import Plan, Repeated
+from ooc.scheduler.planning.refusal import too_little
+from ooc.scheduler.stage import StandIn
+
+# The results of a job's procedures stay in memory while together they fit this share of its budget.
+_RESULT_SHARE = 4
+# So little takes no more memory than the graph does, and counting it would only change the job's plan.
+_UNCOUNTED_BYTES = 2**16
+
+# While there is none, no job has to look through its graph.
+_procedures: weakref.WeakSet[Procedure] = weakref.WeakSet()
+
+
+class UnboundError(RuntimeError):
+    """A job was asked for a value that depends on a placeholder."""
+
+
+class Placeholder(StandIn):
+    """An argument of a *template*: a graph that is built once, and bound to other operands for each use."""
+
+    def __init__(self, position: int, shape: Shape, dtype: np.dtype) -> None:
+        super().__init__(f"placeholder {position}", shape, dtype, Layout(shape, stored=False))
+        self.position = position
+
+    def check(self) -> None:
+        raise UnboundError(f"{self.name} has no values yet.")
+
+
+def placeholder(position: int, shape: Shape, dtype: np.dtype) -> Node:
+    return graph.empty(shape, dtype) if 0 in shape else graph.source(Placeholder(position, shape, dtype))
+
+
+def is_placeholder(node: Node) -> bool:
+    return isinstance(node, Source) and isinstance(node.reader, Placeholder)
+
+
+def bound(template: Sequence[Node], operands: Sequence[Node]) -> list[Node]:
+    """`template`, with each placeholder exchanged for the operand at its position."""
+    holes = (x for x in graph.walk(template) if isinstance(x, Source))
+    return rebuilt(
+        template, {x: operands[x.reader.position] for x in holes if isinstance(x.reader, Placeholder)}
+    )
+
+
+def rebuilt(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """`graph.substitute`, for replacements that may be views, which have to stay outermost."""
+    new = dict(replacements)
+    for node in graph.walk(roots, lambda n: () if n in replacements else n.operands):
+        if node in replacements:
+            continue
+        if (operands := tuple(new[x] for x in node.operands)) == node.operands:
+            new[node] = node
+        elif isinstance(node, Gather):
+            new[node] = graph.gather(operands[0], operands[1], node.axis)
+        elif isinstance(node, graph.MOVES):
+            new[node] = graph.moved(node, operands[0])
+        elif isinstance(node, Concat):
+            new[node] = graph.concat(operands, node.axis, node.dtype)
+        else:
+            new[node] = node.with_operands(operands)
+    return [new[root] for root in roots]
+
+
+class Rehearsal(NamedTuple):
+    """Takes the plans of jobs that are not run. Their results have the right layout, and no values."""
+
+    jobs: list[Repeated]
+    # How often the loops around the present job run it, and whether the data decide that for any of them.
+    times: int = 1
+    open_ended: bool = False
+
+    def repeated(self, times: int | None) -> Rehearsal:
+        return self._replace(
+            times=self.times * (1 if times is None else times), open_ended=self.open_ended or times is None
+        )
+
+
+class Request(NamedTuple):
+    """What a job asks of a procedure."""
+
+    operands: tuple[Node, ...]
+    # The nodes of the results that are needed, by their positions.
+    wanted: dict[int, Node]
+    # The job's results.
+    roots: Sequence[Node]
+    options: Options
+    # How many bytes may stay in memory when the procedure is over.
+    room: int
+    rehearsal: Rehearsal | None
+
+    def shared(self) -> list[Node]:
+        """The values under the operands that the rest of the job needs too."""
+        under, own = set(graph.walk(self.operands)), set(self.wanted.values())
+        rest = graph.walk(self.roots, lambda n: () if n in under or n in own else n.operands)
+        return [node for node in rest if node in under]
+
+
+class Procedure(ABC):
+    """A function of nodes that may run jobs. It is immutable and pickles."""
+
+    # What plans and errors call it.
+    name: str
+    # Equal for procedures that give equal results.
+    fingerprint: str
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Unpickling comes this way too.
+        _procedures.add(procedure := super().__new__(cls))
+        return procedure
+
+    @abstractmethod
+    def expand(self, request: Request) -> dict[Node, Node]:
+        """An equal of each wanted node, and of any shared value that has been computed on the way."""
+
+
+@dataclass(frozen=True)
+class Deferred(Map):
+    """One result of a procedure. All its labels are whole."""
+
+    fingerprint: str
+    position: int
+    procedure: Procedure = field(compare=False, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.procedure.name
+
+    def __call__(self, tile: Tile, *operands: Any) -> Results:
+        raise RuntimeError(f"{self.name} reached a stage without being expanded. Please report it.")
+
+
+def deferred(
+    procedure: Procedure, operands: Sequence[Node], types: Sequence[tuple[Shape, np.dtype]]
+) -> list[Node]:
+    labels = [[(i, axis) for axis in range(x.ndim)] for i, x in enumerate(operands)]
+    return [
+        graph.apply(
+            Deferred(procedure.fingerprint, position, procedure),
+            operands,
+            labels,
+            range(len(shape)),
+            dtype,
+            sizes=dict(enumerate(shape)),
+        )
+        for position, (shape, dtype) in enumerate(types)
+    ]
+
+
+def is_deferred(node: Node) -> bool:
+    return isinstance(node, Apply) and isinstance(node.kernel, Deferred)
+
+
+def _calls(nodes: Sequence[Node]) -> list[tuple[Node, Deferred]]:
+    walked = graph.walk(nodes) if _procedures else ()
+    return [(x, x.kernel) for x in walked if isinstance(x, Apply) and isinstance(x.kernel, Deferred)]
+
+
+def has_deferred(nodes: Sequence[Node]) -> bool:
+    return bool(_calls(nodes))
+
+
+def _in_memory(nodes: Sequence[Node]) -> set[MemoryReader]:
+    return {reader for reader in graph.readers(nodes) if isinstance(reader, MemoryReader)}
+
+
+def expanded(
+    nodes: Sequence[Node], options: Options, rehearsal: Rehearsal | None = None
+) -> tuple[list[Node], Options]:
+    """`nodes` without deferred values, and `options` less the memory that those now take."""
+    nodes, left, held = list(nodes), options, 0
+    if not (calls := _calls(nodes)):
+        return nodes, options
+    before, budget = _in_memory(nodes), options.budget
+    while calls:
+        # The first has no deferred value under it.
+        first, kernel = calls[0]
+        wanted = {
+            other.position: node
+            for node, other in calls
+            if other.fingerprint == kernel.fingerprint and node.operands == first.operands
+        }
+        request = Request(first.operands, wanted, nodes, left, budget // _RESULT_SHARE - held, rehearsal)
+        nodes = rebuilt(nodes, kernel.procedure.expand(request))
+        held = sum(reader.array.nbytes for reader in _in_memory(nodes) - before)
+        counted = held > _UNCOUNTED_BYTES and (options.executor is None or options.memory is not None)
+        left = replace(options, memory=max(budget - held, budget // 2)) if counted else options
+        calls = _calls(nodes)
+    return nodes, left
+
+
+Planning = Callable[[Sequence[Node], Options], Plan]
+
+
+def rehearsed(nodes: Sequence[Node], options: Options, planning: Planning) -> Plan:
+    """What `planning` makes of the expanded nodes, with the plans of the jobs that come before."""
+    rehearsal = Rehearsal([])
+    try:
+        plan = planning(*expanded(nodes, options, rehearsal))
+    except MemoryBudgetError as error:
+        if not rehearsal.jobs or error._enough_memory is None:
+            raise
+        # A share of any larger budget would go to the results of the loops as well.
+        enough = error._enough_memory * _RESULT_SHARE // (_RESULT_SHARE - 1) + 1
+        raise too_little("The job", "memory", options.budget, error._cause, enough, "") from None
+    if not rehearsal.jobs:
+        return plan
+    return replace(
+        plan,
+        before=tuple(rehearsal.jobs),
+        machine=replace(plan.machine, memory=rehearsal.jobs[0].budget),
+        peak_memory=max(plan.peak_memory, *(job.peak_memory for job in rehearsal.jobs)),
+    )
+
+
+def ready(nodes: Sequence[Node], options: Options, planning: Planning) -> tuple[list[Node], Options]:
+    """`expanded`, once a rehearsal has shown that all of the job fits."""
+    if not has_deferred(nodes):
+        return list(nodes), options
+    rehearsed(nodes, options, planning)
+    return expanded(nodes, options)
