@@ -84,9 +84,20 @@ def expanded(equation: Any) -> Callable[..., list[Any]]:
     return functools.partial(equation.primitive.to_lojax, **equation.params)
 
 
+def side_searched(equation: Any) -> str | None:
+    """The `side` of a `call_hi_primitive` equation that stands for `searchsorted`."""
+    primitive = equation.params.get("_prim")
+    return primitive.side if type(primitive) is _private("numpy.hijax.SearchSorted") else None
+
+
 def one_gamma_sample(key: jax.Array, a: jax.Array, log_space: bool) -> jax.Array:
     """What `jax.random.gamma` makes of the key that it has split off for one element."""
     return _private("random.core._gamma_one")(key, a, log_space)
+
+
+def poisson_sampler(dtype: Any) -> Callable[..., jax.Array]:
+    """The loops that a `random_poisson` equation stands for, as a function of its keys and rates."""
+    return functools.partial(_private("random.core._poisson_impl_local"), dtype=dtype)
 
 
 def cache_weakly(*types: type) -> None:

@@ -142,6 +142,10 @@ class Kernel:
         """Whether its compiled code calls back into Python."""
         return False
 
+    def when_too_large(self, cause: str) -> tuple[str, str]:
+        """For the refusal of a job: what does not fit, and what else the user can do, if anything."""
+        return f"{self.name} {cause}", ""
+
     def work(self, tile: Tile) -> Work:
         """Roughly what one tile takes: by default, a few operations on each element of an operand."""
         return Work(operations=3 * max(math.prod(tile.operand_shape(i)) for i in range(len(tile.labels))))
@@ -167,6 +171,11 @@ class Elementwise(Kernel, ABC):
 
 class Map(Kernel, ABC):
     """A function of tiles that span the node's `whole` labels, and independent along the others."""
+
+    @property
+    def minds_padding(self) -> bool:
+        """Whether it has to be told `Tile.extents`, as a loop that might not end on arbitrary values."""
+        return False
 
     @abstractmethod
     def __call__(self, tile: Tile, *operands: jax.Array) -> Results: ...

@@ -1,105 +1,200 @@
-"""Run any equation of small values whole, in JAX: lazily where it can be exported, else at once."""
+"""Run any equation in JAX: lazily and tiled along its batch axes where it can be exported, else at once."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.interpreters import mlir
 
 from ooc import compat, forks, graph
-from ooc.bridge.equations import Equation, bind, bytes_of, nested, node_type, raw_data, values_of, with_keys
+from ooc.bridge.batch_axes import BatchAxes
+from ooc.bridge.equations import Equation, bind, nested, node_type, raw_data, with_keys
 from ooc.graph import Node
 from ooc.jobs.compute import compute
 from ooc.kernel import Map, Results, Tile
 from ooc.options import resolve
+from ooc.scheduler.planning.refusal import too_little
+from ooc.units import format_bytes
 from ooc.work import Work
 
 # Enough for the callbacks of one training step. Each keeps about a megabyte of compiled code.
 _MOST_COMPILED = 16
+_OPERATIONS_PER_BYTE = 30
+# These go on until their values say stop, which the arbitrary values that pad a tile may never do.
+_OPEN_ENDED = {"eig", "eigh", "schur", "svd", "while"}
+
+Labels = tuple[int | None, ...]
+
+
+class Origin(NamedTuple):
+    """Where the user wrote an equation, and what else to do if it does not fit."""
+
+    line: str = "an unknown line"
+    way_round: str = ""
 
 
 @dataclass(frozen=True)
 class InJax(Map):
-    """An exported equation. All its labels are whole."""
+    """An exported equation. The lengths of its batch axes are symbols, so it takes tiles of any size."""
 
     primitive: str
     fingerprint: str
-    # Which of the equation's results the node has.
-    outputs: tuple[int, ...]
-    working_bytes: int
+    # For each operand and then each result, the batch label of each axis, or None.
+    labels: tuple[Labels, ...]
+    # As `BatchAxes.footprint` gives it.
+    footprint: tuple[tuple[tuple[int, ...], int], ...]
+    open_ended: bool
     exported: jax.export.Exported = field(compare=False, repr=False)
+    # Which of the equation's results the node has.
+    outputs: tuple[int, ...] = ()
+    origin: Origin = field(default=Origin(), compare=False, repr=False)
 
     @property
     def name(self) -> str:
         return self.primitive
 
+    @property
+    def minds_padding(self) -> bool:
+        return self.open_ended
+
+    def when_too_large(self, cause: str) -> tuple[str, str]:
+        return f"{self.name}, at {self.origin.line}, {cause}", f", or {self.origin.way_round}"
+
     def work(self, tile: Tile) -> Work:
-        return Work(operations=100 * self.working_bytes)
+        return Work(operations=_OPERATIONS_PER_BYTE * self.scratch(tile))
 
     def scratch(self, tile: Tile) -> int:
-        return self.working_bytes
+        sizes = {
+            label: tile.sizes[own]
+            for labels, axes in zip(self.labels, tile.labels, strict=False)
+            for label, own in zip(labels, axes, strict=False)
+        }
+        return sum(nbytes * math.prod(sizes[label] for label in labels) for labels, nbytes in self.footprint)
 
     def __call__(self, tile: Tile, *operands: jax.Array) -> Results:
-        given = iter(operands)
-        results = self.exported.call(
-            *(next(given) if x.size else jnp.zeros(x.shape, x.dtype) for x in self.exported.in_avals)
-        )
-        return tuple(results[i] for i in self.outputs)
+        arguments = [
+            jnp.zeros(aval.shape, aval.dtype) if _is_empty(aval) else _with_real_padding(tile, x, labels)
+            for aval, x, labels in zip(self.exported.in_avals, operands, tile.labels, strict=False)
+        ]
+        results = self.exported.call(*arguments)
+        # The axes that a result lacks had length 1.
+        return tuple(results[i].reshape(tile.shape) for i in self.outputs)
 
 
-def _bind(equation: Equation, arrays: Sequence[Any]) -> list[jax.Array]:
-    """The equation's results, with raw data in place of keys on both sides."""
-    return raw_data(bind(equation, with_keys(arrays, equation.invars)))
+def _is_empty(aval: Any) -> bool:
+    return any(isinstance(length, int) and not length for length in aval.shape)
+
+
+def _with_real_padding(tile: Tile, x: jax.Array, labels: Sequence[int]) -> jax.Array:
+    for axis, label in enumerate(labels):
+        if label in tile.extents:
+            real = lax.broadcasted_iota(np.int32, x.shape, axis) < tile.extents[label]
+            x = jnp.where(real, x, lax.slice_in_dim(x, 0, 1, axis=axis))
+    return x
+
+
+def exported(
+    function: Callable[..., Any], types: Sequence[tuple[tuple[int, ...], Any]], labels: Sequence[Labels]
+) -> tuple[jax.export.Exported, str]:
+    """`function` for arrays of these types, with any lengths on the labelled axes, and a digest of it."""
+    scope = jax.export.SymbolicScope()
+
+    def length(label: int | None, given: int) -> Any:
+        return given if label is None else jax.export.symbolic_shape(f"n{label}", scope=scope)[0]
+
+    specs = [
+        jax.ShapeDtypeStruct(tuple(map(length, axes, shape)), dtype)
+        for (shape, dtype), axes in zip(types, labels, strict=False)
+    ]
+    platforms = sorted({"cpu", jax.export.default_export_platform()})
+    module = jax.export.export(jax.jit(function), platforms=platforms)(*specs)
+    with mlir.make_ir_context():
+        # Without the source locations, which depend on who called.
+        code = module.mlir_module(serialized=False).operation.get_asm(enable_debug_info=False)
+    return compat.without_derivative(module), hashlib.sha256(code.encode()).hexdigest()
 
 
 def export(equation: Equation) -> InJax | None:
     """A kernel for the equation, or None if it has effects or calls Python."""
     if equation.effects:
         return None
-    specs = [jax.ShapeDtypeStruct(*node_type(variable.aval)) for variable in equation.invars]
-    platforms = sorted({"cpu", jax.export.default_export_platform()})
-    try:
-        exported = jax.export.export(jax.jit(lambda *xs: _bind(equation, xs)), platforms=platforms)(*specs)
-    except (NotImplementedError, ValueError):
-        return None
-    with mlir.make_ir_context():
-        # Without the source locations, which depend on who called.
-        code = exported.mlir_module(serialized=False).operation.get_asm(enable_debug_info=False)
-    fingerprint = hashlib.sha256(code.encode()).hexdigest()
-    inner = [bytes_of(aval) for e in nested(equation) for aval in values_of(e)]
-    working = sum(map(bytes_of, values_of(equation))) + 2 * max(inner, default=0)
-    return InJax(equation.primitive.name, fingerprint, (), working, compat.without_derivative(exported))
+    types = [node_type(x.aval) for x in (*equation.invars, *equation.outvars)]
+    names = {e.primitive.name for e in (equation, *nested(equation))}
+    # A few primitives cannot be lowered for lengths that are symbols.
+    for whole in (any(0 in shape for shape, _ in types), True):
+        batch = BatchAxes(equation, whole)
+        # The words of a key are one more axis.
+        labels = tuple(
+            axes + (None,) * (len(shape) - len(axes))
+            for axes, (shape, _) in zip(batch.labels, types, strict=True)
+        )
+
+        def call(*arrays: jax.Array, batch: BatchAxes = batch) -> list[jax.Array]:
+            return raw_data(batch.call(with_keys(arrays, equation.invars)))
+
+        try:
+            module, fingerprint = exported(call, types[: len(equation.invars)], labels)
+        except (NotImplementedError, ValueError, TypeError, jax.errors.InconclusiveDimensionOperation):
+            continue
+        footprint, open_ended = tuple(batch.footprint().items()), not names.isdisjoint(_OPEN_ENDED)
+        return InJax(equation.primitive.name, fingerprint, labels, footprint, open_ended, module)
+    return None
 
 
-def lazily(kernel: InJax, operands: Sequence[Node]) -> list[Node]:
-    # The results of one `Apply` share a shape, and it needs at least one operand.
-    operands = [x for x in operands if x.size] or [graph.constant(False)]
-    labels = [[(i, axis) for axis in range(x.ndim)] for i, x in enumerate(operands)]
-    avals, nodes = kernel.exported.out_avals, dict[int, Node]()
-    for shape in dict.fromkeys(aval.shape for aval in avals):
-        outputs = tuple(i for i, aval in enumerate(avals) if aval.shape == shape)
+def lazily(kernel: InJax, equation: Equation, operands: Sequence[Node]) -> list[Node]:
+    types = [node_type(x.aval) for x in equation.outvars]
+    # The results of one `Apply` share a shape and labels.
+    kinds = list(zip(kernel.labels[len(operands) :], (shape for shape, _ in types), strict=True))
+    nodes: dict[int, Node] = {}
+    for result, shape in dict.fromkeys(kinds):
+        outputs = tuple(i for i, kind in enumerate(kinds) if kind == (result, shape))
+        given = [_needed_part(x, axes, result) for x, axes in zip(operands, kernel.labels, strict=False)]
+        labels = [_graph_labels(axes, x.shape) for axes, x in zip(kernel.labels, given, strict=False)]
+        made = _graph_labels(result, shape)
         results = graph.apply_many(
             dataclasses.replace(kernel, outputs=outputs),
-            operands,
-            labels,
-            range(len(shape)),
-            [avals[i].dtype for i in outputs],
-            sizes=dict(enumerate(shape)),
+            # It needs at least one operand.
+            given or [graph.constant(False)],
+            labels or [()],
+            made,
+            [types[i][1] for i in outputs],
+            whole=[label for label in made if isinstance(label, tuple)],
+            sizes=dict(zip(made, shape, strict=True)),
         )
         nodes.update(zip(outputs, results, strict=True))
-    return [nodes[i] for i in range(len(avals))]
+    return [nodes[i] for i in range(len(types))]
+
+
+def _needed_part(x: Node, labels: Labels, result: Labels) -> Node:
+    """A result does not depend on the values along a batch axis that it lacks, as a loop's counter."""
+    if not x.size:
+        return graph.constant(False)
+    lengths = (n if label in (None, *result) else 1 for label, n in zip(labels, x.shape, strict=True))
+    return graph.sliced(x, list(map(range, lengths)))
+
+
+def _graph_labels(labels: Labels, shape: Sequence[int]) -> list[Any]:
+    """Whole axes of one place and length share a label, so that one tile of a value serves all its users."""
+    return [(axis, n) if labels[axis] is None else labels[axis] for axis, n in enumerate(shape)]
 
 
 def computed(nodes: Sequence[Node]) -> list[np.ndarray]:
     return compute(nodes, resolve({}))
+
+
+def _bind(equation: Equation, arrays: Sequence[Any]) -> list[jax.Array]:
+    """The equation's results, with raw data in place of keys on both sides."""
+    return raw_data(bind(equation, with_keys(arrays, equation.invars)))
 
 
 @functools.lru_cache(maxsize=_MOST_COMPILED)
@@ -108,9 +203,13 @@ def _compiled(equation: Equation) -> Callable[..., list[jax.Array]]:
     return jax.jit(lambda *arrays: _bind(equation, arrays))
 
 
-def at_once(equation: Equation, operands: Sequence[Node]) -> list[Node]:
+def at_once(equation: Equation, operands: Sequence[Node], origin: Origin) -> list[Node]:
     """Compute the operands and run the equation now, so that its effects happen once and in order."""
     forks.require_own_runtime()
+    if (needed := sum(BatchAxes(equation, whole=True).footprint().values())) > (given := resolve({}).budget):
+        subject = f"{equation.primitive.name}, at {origin.line},"
+        cause = f"it runs in one piece, at the call and under ooc.config, on {format_bytes(needed)}"
+        raise too_little(subject, "memory", given, cause, 2 * needed, f", or {origin.way_round}")
     arrays = jax.device_put(computed(operands))
     # These compile nothing, and a recorder reports a bad entry better outside compiled code.
     in_python = equation.primitive.name in ("debug_callback", "debug_print", "ooc_record")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -11,30 +12,27 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ooc import graph
-from ooc.bridge import buffers, equations, expansions, fallback, positions
-from ooc.bridge.equations import Equation, Rule, bytes_of, is_key, is_small, node_type, user_line, values_of
+from ooc.bridge import buffers, expansions, fallback, positions
+from ooc.bridge.equations import Equation, Rule, is_key, node_type, user_line, values_of
 from ooc.bridge.rules import control, folding, lookups, moves, pointwise, random
 from ooc.graph import Node
 from ooc.ops.core import as_node, cast
-from ooc.units import format_bytes
 
 RULES: dict[str, Rule] = {**pointwise.RULES, **moves.RULES, **folding.RULES, **lookups.RULES, **random.RULES}
 
+# For a primitive that needs more in one piece than the budget holds. Each ends "Pass memory=... or more, or".
 _WAYS_ROUND = {
-    ("random", "threefry", "rng_"): "Draw with a key of JAX's default generator, from jax.random.key(seed).",
-    ("while", "scan"): (
-        "Write the loop in Python around the ooc.jit call, with ooc.persist between steps. "
-        f"A scan of at most {control.LONGEST_SCAN} steps works as it is."
+    ("random", "threefry", "rng_"): "draw with a key of JAX's default generator, from jax.random.key(seed)",
+    ("while", "scan"): "write the loop in Python around the ooc.jit call, with ooc.persist between steps",
+    ("cond",): "branch in Python around the ooc.jit call",
+    ("cholesky", "eig", "geqrf", "lu", "qr", "svd", "triangular_solve"): "use ooc.linalg outside ooc.jit",
+    ("sort",): "use ooc.sort, ooc.argsort or ooc.quantile outside ooc.jit",
+    ("fft",): "transform shorter pieces, as jnp.fft.fft(x.reshape(-1, 1024)) does",
+    ("ooc_record",): "return the value from the function and keep it with ooc.save",
+    ("debug_", "io_callback", "pure_callback"): (
+        "hand it less, or apply the function outside ooc.jit with ooc.map_tiles"
     ),
-    ("cond",): "Take loops and callbacks out of the branches, or branch in Python around the ooc.jit call.",
-    ("cholesky", "custom_linear_solve", "eig", "lu", "qr", "svd", "triangular_solve"): (
-        "Use ooc.linalg outside ooc.jit, or ooc.map_tiles for a batch of small matrices."
-    ),
-    ("ooc_record",): "Return the value from the function and keep it with ooc.save, or record a part of it.",
-    ("",): (
-        "Apply it outside ooc.jit with ooc.map_tiles, along the axes where it works independently, "
-        "or reduce or slice the value first."
-    ),
+    ("",): "apply it to smaller pieces, with jax.vmap or with ooc.map_tiles outside ooc.jit",
 }
 
 
@@ -121,18 +119,14 @@ class Lowering:
         return list(results)
 
     def _untiled(self, equation: Equation, operands: list[Node], callers: tuple[Equation, ...]) -> list[Node]:
-        if not is_small(equation):
-            name, largest = equation.primitive.name, max(values_of(equation), key=bytes_of)
-            raise NotImplementedError(
-                f"ooc.jit cannot run {name}, at {user_line(callers)}, on a value of shape {largest.shape} "
-                f"({format_bytes(bytes_of(largest))}): it has no tiled form, and runs whole only under "
-                f"{equations.SMALL_BYTES // 2**20} MiB. "
-                + next(advice for starts, advice in _WAYS_ROUND.items() if name.startswith(starts))
-            )
+        name = equation.primitive.name
+        way_round = next(advice for starts, advice in _WAYS_ROUND.items() if name.startswith(starts))
+        origin = fallback.Origin(user_line(callers), way_round)
         if id(equation) not in self._kernels:
             self._kernels[id(equation)] = fallback.export(equation)
-        kernel = self._kernels[id(equation)]
-        return fallback.lazily(kernel, operands) if kernel else fallback.at_once(equation, operands)
+        if kernel := self._kernels[id(equation)]:
+            return fallback.lazily(dataclasses.replace(kernel, origin=origin), equation, operands)
+        return fallback.at_once(equation, operands, origin)
 
 
 def _needed(all_equations: Sequence[Equation], outputs: Sequence[Any]) -> list[Equation]:

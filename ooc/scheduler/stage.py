@@ -14,7 +14,7 @@ from ooc import graph
 from ooc.blocks.boxes import Box, Shape, ceil_div
 from ooc.blocks.reader import Layout, Reader
 from ooc.graph import Node, Source
-from ooc.kernel import Fold
+from ooc.kernel import Fold, Map
 from ooc.scheduler.program import Phase, Program
 from ooc.scheduler.tiling import Tiling
 
@@ -134,7 +134,7 @@ class Stage:
                     yield from self._descend(number, at)
 
     def padded_labels(self, phase: Phase) -> tuple[int, ...]:
-        """The labels whose last tile is padded, of those that the folds of `phase` want to know about."""
+        """The labels whose last tile is padded, of those that the kernels of `phase` want to know about."""
         tile, sizes, wanted = self.tiling.tile, self.program.sizes, set[int]()
         for child in (self.program.phases[child] for child in phase.children):
             if not child.is_carry:
@@ -143,6 +143,9 @@ class Stage:
                     isinstance(call.kernel, Fold) and call.kernel.skips_padding for call in child.stateful
                 ):
                     wanted |= child.labels
+        for call in phase.calls:
+            if isinstance(call.kernel, Map) and call.kernel.minds_padding:
+                wanted |= {label for label in call.binding if label is not None}
         return tuple(label for label in sorted(wanted) if self.counts[label] * tile[label] != sizes[label])
 
     def is_complete(self, phase: int, at: Shape) -> bool:

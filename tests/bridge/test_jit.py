@@ -67,7 +67,7 @@ def test_a_recorder_inside_gets_an_entry_for_each_call(tmp_path):
         f = ooc.jit(jax.grad(lambda x: record("squares", x**2).sum()))
         for scale in (1, 2):
             f(ooc.asarray(X) * scale)
-        with pytest.raises(NotImplementedError, match=r"ooc_record.*ooc\.save"):
+        with pytest.raises(ooc.MemoryBudgetError, match=r"ooc_record.*ooc\.save"):
             f(ooc.ones((10**9, 4), np.float32))
     np.testing.assert_array_equal(ooc.load(tmp_path / "run.zarr")["squares"], [X**2, 4 * X**2])
 
@@ -242,21 +242,19 @@ def test_a_jitted_function_can_be_called_in_another():
 @pytest.mark.parametrize(
     ("f", "words"),
     [
-        (lambda x: jnp.fft.fft(x), "fft.*map_tiles"),
+        (lambda x: jnp.fft.fft(x.ravel()), "fft.*shorter"),
         (jax.jit(lambda x: jnp.linalg.cholesky(x)), r"cholesky.*ooc\.linalg"),
-        (lambda x: lax.while_loop(lambda x: x.sum() < 9, jnp.exp, x), "while.*in Python"),
     ],
 )
-def test_an_unsupported_primitive_on_a_large_value_is_named_with_its_line(f, words):
-    with pytest.raises(NotImplementedError, match=words) as caught:
-        ooc.jit(f)(ooc.ones((200_000, 200_000), np.float32))
+def test_a_primitive_that_does_not_fit_is_named_with_its_line(f, words):
+    with pytest.raises(ooc.MemoryBudgetError, match=words) as caught:
+        ooc.jit(f)(ooc.ones((20_000, 20_000), np.float32)).sum().compute(memory="100MB")
     assert f"test_jit.py:{inspect.unwrap(f).__code__.co_firstlineno}," in str(caught.value)
 
 
-def test_an_unused_unsupported_primitive_does_no_harm():
-    assert ooc.jit(lambda x: (jnp.fft.fft(x), x.sum(0))[1])(ooc.ones((200_000, 99), np.float32)).shape == (
-        99,
-    )
+def test_an_unused_primitive_need_not_fit():
+    f = ooc.jit(lambda x: (jnp.fft.fft(x.ravel()), x.sum(0))[1])
+    assert f(ooc.ones((2000, 99), np.float32)).compute(memory="100kB").tolist() == [2000] * 99
 
 
 def test_bad_arguments_are_named():

@@ -1,4 +1,4 @@
-"""Rules for the primitives that combine values along axes: products, reductions, scans and sorts."""
+"""Rules for the primitives that combine values along axes: products, reductions, scans and searches."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from ooc import graph
+from ooc import compat, graph
 from ooc.blocks.dtypes import is_inexact
 from ooc.bridge.equations import Equation, Rule, result_dtype
-from ooc.bridge.rules.pointwise import Parameters, bind, each
+from ooc.bridge.rules.pointwise import bind, each
 from ooc.graph import Node
-from ooc.kernel import Elementwise, Map, Results, Tile
+from ooc.kernel import Elementwise, Fold, Scan, State, Tile
 from ooc.ops.core import cast
 from ooc.ops.movement import shapes
-from ooc.ops.ordering.sorting import comparisons, mirror_negatives
+from ooc.ops.ordering.sorting import mirror_negatives, searchsorted
 from ooc.ops.ordering.top_k import top_k
 from ooc.ops.products.contract import contract
 from ooc.ops.reductions import functions as reductions
@@ -57,8 +58,39 @@ def _extreme(largest: bool, equation: Equation, x: Node) -> Node | None:
     return (reductions.max if largest else reductions.min)(x, equation.params["axes"], initial=initial)
 
 
-def _logical(largest: bool, equation: Equation, x: Node) -> Node | None:
-    return _extreme(largest, equation, x) if x.dtype == bool else None
+@dataclass(frozen=True)
+class Bitwise(Fold):
+    """A reduction by "and", "or" or "xor"."""
+
+    operation: str
+
+    @property
+    def name(self) -> str:
+        return f"reduce_{self.operation}"
+
+    def _identity(self, tile: Tile) -> np.ndarray:
+        zero = np.zeros((), tile.dtypes[0])
+        return ~zero if self.operation == "and" else zero
+
+    def init(self, tile: Tile) -> State:
+        return jnp.full(tile.shape, self._identity(tile))
+
+    def step(self, tile: Tile, state: State, *operands: jax.Array) -> State:
+        x = tile.mask(operands[0], self._identity(tile))
+        return self.combine(state, getattr(lax, self.name)(x, tile.folded_axes()))
+
+    def combine(self, first: State, second: State) -> State:
+        return bind(self.operation, [first, second], ())
+
+    def finish(self, tile: Tile, state: State) -> jax.Array:
+        return state
+
+
+def _bitwise(operation: str, equation: Equation, x: Node) -> Node | None:
+    if x.dtype == bool and operation != "xor":
+        return _extreme(operation == "or", equation, x)
+    kept = [axis for axis in range(x.ndim) if axis not in equation.params["axes"]]
+    return graph.apply(Bitwise(operation), [x], [range(x.ndim)], kept, x.dtype) if x.size else None
 
 
 def _position(function: Callable[..., Node], equation: Equation, x: Node) -> Node:
@@ -74,31 +106,41 @@ def _running(function: Callable[..., Node], equation: Equation, x: Node) -> Node
 
 
 @dataclass(frozen=True)
-class Lanewise(Map):
-    """A primitive whose operands and results have one shape, and which needs one axis whole."""
+class Running(Scan):
+    """`cummax`, `cummin` or `cumlogsumexp`."""
 
     primitive: str
-    parameters: Parameters
+
+    any_rank = True
 
     @property
     def name(self) -> str:
         return self.primitive
 
     def work(self, tile: Tile) -> Work:
-        return Work(comparisons=comparisons(elements(tile), max(tile.shape)))
+        return Work(operations=60 * elements(tile))
 
     def scratch(self, tile: Tile) -> int:
-        return 3 * elements(tile) * sum(dtype.itemsize for dtype in tile.dtypes)
+        return 3 * elements(tile) * tile.dtypes[0].itemsize
 
-    def __call__(self, tile: Tile, *operands: jax.Array) -> Results:
-        return bind(self.primitive, operands, self.parameters)
+    def init(self, tile: Tile) -> State:
+        shape = [1 if label == tile.scanned else size for label, size in enumerate(tile.shape)]
+        return jnp.full(shape, worst(tile.dtypes[0], largest=self.primitive != "cummin"), tile.dtypes[0])
+
+    def step(self, tile: Tile, carry: State, *operands: jax.Array) -> tuple[State, jax.Array]:
+        assert tile.scanned is not None
+        join = {"cummax": lax.max, "cummin": lax.min, "cumlogsumexp": jnp.logaddexp}[self.primitive]
+        within = getattr(lax, self.primitive)(tile.align(operands[0], tile.labels[0]), tile.scanned)
+        result = join(jnp.broadcast_to(carry, within.shape), within)
+        return lax.index_in_dim(result, -1, tile.scanned), result
 
 
-def _lanewise(axis_parameter: str, equation: Equation, *operands: Node) -> tuple[Node, ...]:
-    kernel = Lanewise(equation.primitive.name, tuple(sorted(equation.params.items())))
-    axes, dtypes = range(operands[0].ndim), [x.dtype for x in operands]
-    whole = [equation.params[axis_parameter]]
-    return graph.apply_many(kernel, operands, [axes] * len(operands), axes, dtypes, whole=whole)
+def _running_extreme(equation: Equation, x: Node) -> Node | None:
+    def scanned(x: Node, axis: int, dtype: np.dtype) -> Node:
+        axes = range(x.ndim)
+        return graph.apply(Running(equation.primitive.name), [x], [axes], axes, dtype, scanned=axis)
+
+    return None if x.dtype.kind == "c" else _running(scanned, equation, x)
 
 
 @dataclass(frozen=True)
@@ -122,22 +164,30 @@ def _top_k(equation: Equation, x: Node) -> list[Node]:
     return [best, cast(positions, equation.outvars[1].aval.dtype)]
 
 
+def _searchsorted(equation: Equation, *operands: Node) -> Node | None:
+    side = compat.side_searched(equation)
+    if side is None or operands[0].ndim != 1 or operands[0].dtype.kind == "c":
+        return None
+    return cast(searchsorted(*operands, side), result_dtype(equation))
+
+
 RULES: dict[str, Rule] = {
     "argmax": functools.partial(_position, reductions.argmax),
     "argmin": functools.partial(_position, reductions.argmin),
-    "cumlogsumexp": functools.partial(_lanewise, "axis"),
-    "cummax": functools.partial(_lanewise, "axis"),
-    "cummin": functools.partial(_lanewise, "axis"),
+    "call_hi_primitive": _searchsorted,
+    "cumlogsumexp": _running_extreme,
+    "cummax": _running_extreme,
+    "cummin": _running_extreme,
     "cumprod": functools.partial(_running, scans.cumprod),
     "cumsum": functools.partial(_running, scans.cumsum),
     "dot_general": _dot_general,
     "ooc_operator": _operator_product,
-    "reduce_and": functools.partial(_logical, False),
+    "reduce_and": functools.partial(_bitwise, "and"),
     "reduce_max": functools.partial(_extreme, True),
     "reduce_min": functools.partial(_extreme, False),
-    "reduce_or": functools.partial(_logical, True),
+    "reduce_or": functools.partial(_bitwise, "or"),
     "reduce_prod": functools.partial(_total, reductions.prod),
     "reduce_sum": functools.partial(_total, reductions.sum),
-    "sort": functools.partial(_lanewise, "dimension"),
+    "reduce_xor": functools.partial(_bitwise, "xor"),
     "top_k": _top_k,
 }

@@ -16,15 +16,16 @@ from ooc import graph
 from ooc.blocks.boxes import Shape
 from ooc.bridge.equations import Equation, Rule, result_shape
 from ooc.bridge.rules.moves import padded
-from ooc.bridge.rules.pointwise import Primitive, add, choose, each
+from ooc.bridge.rules.pointwise import Primitive, add, bind, choose, each
 from ooc.graph import Node
 from ooc.kernel import Fold, State, Tile
 from ooc.ops.core import cast, known_scalar
 from ooc.ops.elementwise import ufunc
 from ooc.ops.movement import shapes
 from ooc.ops.ordering.counting import scatter_add
-from ooc.ops.ordering.sorting import comparisons
+from ooc.ops.ordering.sorting import bisect, comparisons
 from ooc.ops.reductions import functions as reductions
+from ooc.ops.reductions.extremes import worst
 from ooc.ops.reductions.folds import elements
 from ooc.work import Work
 
@@ -238,11 +239,76 @@ def _scatter(equation: Equation, x: Node, indices: Node, updates: Node) -> Node 
     )
 
 
+@dataclass(frozen=True)
+class ScatterInto(Fold):
+    """For each row of a table, the maximum, minimum or product of the updates that name it.
+
+    Operands are the updates, their positions, and an iota over the rows.
+    """
+
+    operation: str
+
+    @property
+    def name(self) -> str:
+        return f"scatter-{self.operation}"
+
+    def identity(self, dtype: np.dtype) -> np.ndarray:
+        return np.array(1 if self.operation == "mul" else worst(dtype, self.operation == "max"), dtype)
+
+    def work(self, tile: Tile) -> Work:
+        searches = tile.operand_shape(1)[0] + tile.shape[0]
+        return Work(operations=10 * elements(tile), comparisons=comparisons(searches, tile.shape[0]))
+
+    def scratch(self, tile: Tile) -> int:
+        return 2 * math.prod(tile.shape) * tile.dtypes[0].itemsize + 32 * (tile.sizes[-1] + tile.shape[0])
+
+    def init(self, tile: Tile) -> State:
+        return jnp.full(tile.shape, self.identity(tile.dtypes[0]))
+
+    def step(self, tile: Tile, state: State, *operands: jax.Array) -> State:
+        updates, positions, rows = operands
+        # Indexing the result reaches the iota, which may then hold any rows in any order.
+        positions, ordered = tile.mask(positions, -1, 1), jnp.sort(rows)
+        slots = bisect(ordered, positions, "left")
+        named = self.init(tile).at[
+            jnp.where((ordered[slots] == positions) & (positions >= 0), slots, rows.size)
+        ]
+        table = getattr(named, "multiply" if self.operation == "mul" else self.operation)(
+            updates, mode="drop"
+        )
+        return self.combine(state, table[bisect(ordered, rows, "left")])
+
+    def combine(self, first: State, second: State) -> State:
+        return bind(self.operation, [first, second], ())
+
+    def finish(self, tile: Tile, state: State) -> jax.Array:
+        return state
+
+
+def _scatter_into(operation: str, equation: Equation, x: Node, indices: Node, updates: Node) -> Node | None:
+    if not updates.size:
+        return x
+    if x.dtype == bool and operation == "mul":
+        operation = "min"
+    kernel = ScatterInto(operation)
+    windows = _Windows(x.shape, indices, equation.params["dimension_numbers"], updates.shape)
+    positions = shapes.ravel(windows.positions(drop=equation.params["mode"] != _Mode.CLIP))
+    rows = graph.reshape(windows.laid_out(updates), (positions.size, *windows.row))
+    row = range(len(windows.row))
+    operands = [rows, positions, graph.iota((windows.rows,))]
+    table = graph.apply(kernel, operands, [["u", *row], "u", "r"], ["r", *row], x.dtype)
+    found = windows.from_table(graph.reshape(table, windows.table), graph.constant(kernel.identity(x.dtype)))
+    return each(Primitive(operation), [x, found], x.dtype)
+
+
 RULES: dict[str, Rule] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "gather": _gather,
     "scatter": _scatter,
     "scatter-add": _scatter_add,
+    "scatter-max": functools.partial(_scatter_into, "max"),
+    "scatter-min": functools.partial(_scatter_into, "min"),
+    "scatter-mul": functools.partial(_scatter_into, "mul"),
     "scatter-sub": _scatter_sub,
 }

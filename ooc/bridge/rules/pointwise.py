@@ -13,21 +13,11 @@ from numpy.typing import DTypeLike
 
 from ooc import graph
 from ooc.blocks.dtypes import is_inexact
-from ooc.bridge.equations import Equation, Rule, result_dtype
+from ooc.bridge.axis_labels import ELEMENTWISE, IDENTITIES
+from ooc.bridge.equations import Equation, Rule, result_dtype, result_shape
 from ooc.graph import Node
-from ooc.kernel import Elementwise
+from ooc.kernel import Elementwise, Map, Tile
 from ooc.ops.core import Cast, broadcast_shapes, cast, elementwise
-
-_ELEMENTWISE = """
-    abs acos acosh acospi add and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
-    cbrt ceil clamp clz complex conj cos cosh cospi digamma div eq eq_to erf erf_inv erfc exp exp2 exp2m1
-    expm1 floor fma fmuladd ge gt igamma igamma_grad_a igammac imag integer_pow is_finite le le_to lgamma
-    log log1p log2 log2p1 logistic lt lt_to max min mul ne neg nextafter not one_minus_square or polygamma
-    polynomial population_count pow real reduce_precision regularized_incomplete_beta rem round rsqrt
-    select_n shift_left shift_right_arithmetic shift_right_logical sign sin sinh sinpi sqrt square sub tan
-    tanh tanpi xor zeta
-"""
-_IDENTITIES = "copy device_put name optimization_barrier reshard sharding_constraint stop_gradient"
 
 Parameters = tuple[tuple[str, Any], ...]
 
@@ -88,16 +78,28 @@ def _convert(equation: Equation, x: Node) -> Node:
     return graph.view(cast(inner, dtype), axes, x.shape)
 
 
-def bitcast(x: Node, dtype: np.dtype) -> Node | None:
-    if dtype.itemsize != x.dtype.itemsize:
-        return None
-    return each(Primitive("bitcast_convert_type", (("new_dtype", dtype),)), [x], dtype)
+@dataclass(frozen=True)
+class Bitcast(Map):
+    """To a type of another width. The narrower type has one more axis, for the parts of an element."""
+
+    dtype: np.dtype
+
+    def __call__(self, tile: Tile, *operands: jax.Array) -> jax.Array:
+        return lax.bitcast_convert_type(operands[0], self.dtype)
+
+
+def _bitcast(equation: Equation, x: Node) -> Node:
+    dtype, shape = result_dtype(equation), result_shape(equation)
+    if dtype.itemsize == x.dtype.itemsize:
+        return each(Primitive("bitcast_convert_type", (("new_dtype", dtype),)), [x], dtype)
+    parts = dict(list(enumerate(shape))[x.ndim :])
+    return graph.apply(Bitcast(dtype), [x], [range(x.ndim)], range(len(shape)), dtype, sizes=parts)
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(_ELEMENTWISE.split(), _elementwise),
-    **dict.fromkeys(_IDENTITIES.split(), lambda equation, *operands: operands),
+    **dict.fromkeys(ELEMENTWISE.split(), _elementwise),
+    **dict.fromkeys(IDENTITIES.split(), lambda equation, *operands: operands),
     "add_any": lambda equation, x, y: add(x, y),
     "convert_element_type": _convert,
-    "bitcast_convert_type": lambda equation, x: bitcast(x, result_dtype(equation)),
+    "bitcast_convert_type": _bitcast,
 }

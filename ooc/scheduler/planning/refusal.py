@@ -9,6 +9,7 @@ from dataclasses import replace
 from ooc import graph
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
+from ooc.kernel import Map, Tile
 from ooc.scheduler.fusion.draft import Draft
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Output
@@ -95,6 +96,13 @@ def _causes(
             cause = f"{reader.name} has {size} chunks, and a chunk is decoded whole"
             yield reader.layout.workspace, cause, f", or rewrite {reader.name} with smaller chunks"
     for term in draft.costly_terms():
-        if lengths := [term.call.sizes[label] for label in term.call.whole]:
-            cause = f"{term.call.kernel.name} needs axes of length {', '.join(map(str, lengths))} whole"
-            yield 4 * math.prod(lengths) * term.node.dtype.itemsize, cause, ""
+        call = term.call
+        sizes = tuple(n if label in call.whole else 1 for label, n in enumerate(call.sizes))
+        tile = Tile(call.labels, tuple(x.dtype for x in call.operands), sizes, call.ndim, call.scanned)
+        shapes = [tile.shape, *map(tile.operand_shape, range(len(call.labels)))]
+        lengths, scratch = [n for n in max(shapes, key=math.prod) if n > 1], call.kernel.scratch(tile)
+        if lengths and scratch <= (nbytes := 8 * math.prod(lengths) * call.dtype.itemsize):
+            cause = f"needs axes of length {', '.join(map(str, lengths))} whole"
+            yield max(nbytes // 2, scratch), *call.kernel.when_too_large(cause)
+        elif call.whole or isinstance(call.kernel, Map):
+            yield scratch, *call.kernel.when_too_large(f"works on {format_bytes(scratch)} in one piece")

@@ -239,7 +239,7 @@ def _trace(
             labels = tuple(dict.fromkeys(label for span in spans for label in span))
             results = kernel(*(arranged(ref, labels, _windows_on(call, labels)) for ref in call.args))
         elif isinstance(kernel, Map):
-            results = kernel(_tile(call, variant), *operands(call))
+            results = kernel(_tile(call, variant, real if kernel.minds_padding else None), *operands(call))
         elif isinstance(kernel, Fold):
             tile = _tile(call, variant)
             results = kernel.finish(tile, folded_in(call, kernel.init(tile), {}))
