@@ -43,6 +43,10 @@ class MemoryReader(Reader):
     def read(self, box: Box, out: np.ndarray) -> None:
         out[...] = self.array[box]
 
+    def view(self) -> np.ndarray | None:
+        # A subclass may do more in `read`.
+        return self.array if type(self) is MemoryReader and self.array.dtype == self.dtype else None
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr((self.shape, self.array.dtype.str, str(self.dtype))).encode())
         flat = self.array.reshape(-1) if self.array.flags.c_contiguous else self.array.flat

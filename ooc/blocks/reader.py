@@ -66,6 +66,10 @@ class Reader(ABC):
     def read(self, box: Box, out: np.ndarray) -> None:
         """Fill `out`, which has the box's shape and may be strided. The box is not empty."""
 
+    def view(self) -> np.ndarray | None:
+        """All of the values, if they are in memory and can be used where they lie, without `read`."""
+        return None
+
     def check(self) -> None:  # noqa: B027
         """Raise if the data is no longer the version that was opened. Runs before and after a job."""
 

@@ -25,6 +25,11 @@ class Sink(ABC):
         It covers whole chunks, cut off at the array's edge. Writing it twice, even at once, is harmless.
         """
 
+    def adopt(self, values: np.ndarray) -> None:
+        """Take all the values at once. They never change, so a sink in memory may keep them as they are."""
+        if values.size:
+            self.write((0,) * values.ndim, values)
+
     def sync(self) -> None:  # noqa: B027
         """Make durable every `write` on this object that has returned."""
 

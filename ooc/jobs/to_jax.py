@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import threading
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Sharding, make_single_device_sharding
 
-from ooc import compat, forks, graph
+from ooc import forks, graph
 from ooc.blocks.adapters.wrap import wrap
 from ooc.blocks.boxes import Shape, box_at
 from ooc.blocks.memory import MemoryReader
@@ -30,10 +28,10 @@ from ooc.options import Options, available_memory
 from ooc.scheduler.executors.choice import machine_for
 from ooc.scheduler.plan import Output
 from ooc.scheduler.planning.planner import make_plan
-from ooc.scheduler.runtime.compiler import KERNELS
+from ooc.scheduler.runtime import compiler
+from ooc.scheduler.runtime.buffers import new_buffer
 from ooc.scheduler.runtime.devices import find_devices, free_device_memory
 from ooc.scheduler.runtime.out_of_memory import replanning
-from ooc.scheduler.runtime.prefetch import new_buffer
 from ooc.units import format_bytes
 
 
@@ -52,25 +50,6 @@ class _HostShard(Sink):
         return MemoryReader(self.array)
 
 
-def _run_kernel(function: Callable[..., jax.Array], key: tuple, device: Any, *args: Any) -> jax.Array:
-    """`function`, which may overwrite its first argument, compiled once for each `key`.
-
-    The kernel goes in ooc's bounded cache. JAX's own would keep one for every shape that a process meets.
-    """
-
-    def compile_kernel() -> Any:
-        sharding = make_single_device_sharding(device)
-        jitted = jax.jit(
-            lambda *xs: function(*xs), donate_argnums=(0,) if args else (), out_shardings=sharding
-        )
-        kernel = jitted.lower(*args).compile()
-        compat.forget_lowerings()
-        return kernel
-
-    with numpy_semantics():
-        return KERNELS.get((*key, device), compile_kernel)(*args).block_until_ready()
-
-
 class _DeviceShard(Sink):
     """Filled tile by tile, so that the host never holds it."""
 
@@ -78,13 +57,26 @@ class _DeviceShard(Sink):
 
     def __init__(self, shape: Shape, dtype: np.dtype, device: Any) -> None:
         self.shape, self.dtype, self._device, self._lock = shape, dtype, device, threading.Lock()
-        self.array = _run_kernel(lambda: jnp.zeros(shape, dtype), ("zeros", shape, dtype), device)
+        with numpy_semantics():
+            (self.array,) = compiler.zeros_recipe(((shape, dtype),), device).compiled()()
 
     def write(self, origin: Shape, block: np.ndarray) -> None:
-        key = "update", self.shape, self.dtype, block.shape
+        key = "update", self.shape, self.dtype, block.shape, self._device
         block = np.ascontiguousarray(block).reshape(block.shape)
-        with self._lock:
-            self.array = _run_kernel(lax.dynamic_update_slice, key, self._device, self.array, block, origin)
+        with self._lock, numpy_semantics():
+            arguments = self.array, block, origin
+            update = compiler.KERNELS.get(key, lambda: self._compiled_update(arguments))
+            self.array = update(*arguments).block_until_ready()
+
+    def _compiled_update(self, arguments: tuple) -> Any:
+        return compiler.compiled(
+            # A function of our own, since JAX keeps a kernel for as long as its function lives.
+            lambda *xs: lax.dynamic_update_slice(*xs),
+            arguments,
+            self._device.platform,
+            donate_argnums=0,
+            out_shardings=make_single_device_sharding(self._device),
+        )
 
     def reader(self) -> Reader:
         return wrap(self.array)

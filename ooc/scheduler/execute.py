@@ -7,23 +7,26 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 
 from ooc import graph
-from ooc.blocks.memory import MemorySink
+from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
 from ooc.blocks.workspaces.base import Checkpoint, Workspace
 from ooc.options import Options
+from ooc.scheduler import room
 from ooc.scheduler.executors.choice import executor_for
 from ooc.scheduler.plan import Plan
-from ooc.scheduler.runtime import platforms
+from ooc.scheduler.runtime.buffers import ValueInMemory
 from ooc.scheduler.runtime.compiler import KERNELS
 from ooc.scheduler.runtime.out_of_memory import watching_device
 from ooc.scheduler.runtime.progress import Progress
 from ooc.scheduler.runtime.stream import Clock, Partial
 from ooc.scheduler.stage import EarlierResult
 from ooc.units import format_bytes
+from ooc.work import Work
 
 logger = logging.getLogger("ooc")
 
@@ -32,8 +35,8 @@ _CHECKPOINT_SHARE = 1 / 32
 _CHECKPOINT_SECONDS = 60
 # Past this share the job waits for the previous checkpoint instead of skipping one.
 _OVERDUE_SHARE = 1 / 20
-# After a stage that took less, too little has been freed to be worth the call (benchmark: small).
-_TRIMMED_BYTES = 16 * 2**20
+# A checkpoint that makes the job wait is taken only after this many times its own estimated time.
+_WORK_PER_WAIT = 20
 _ACTIVITIES = ("waiting on reads", "kernels", "waiting on writes", "compiling")
 
 
@@ -73,16 +76,20 @@ class _Execution:
     def __init__(self, plan: Plan, sinks: Sequence[Sink], workspace: Workspace, options: Options) -> None:
         self._plan, self._workspace, self.executor = plan, workspace, executor_for(options)
         self._sinks = dict(enumerate(sinks))
-        self._in_memory: dict[int, MemorySink] = {}
+        self._in_memory: dict[int, ValueInMemory] = {}
+        # The values that earlier stages made, once something has read them.
+        self._readers: dict[int, Reader] = {}
+        # The spills that no stage needs any more, but that the last checkpoint may.
+        self._spent: list[int] = []
+        self._spill_bytes = plan.spill_bytes
+        self._made_by = {slot: number for number, stage in enumerate(plan.stages) for slot in stage.slots}
         self.clock = Clock()
         self._progress = Progress(
             plan.bytes_read + plan.bytes_written or sum(value.nbytes for value in plan.values),
             options.progress,
         )
-        self._marks = [
-            0.0,
-            *itertools.accumulate(stage.tiling.seconds / plan.seconds for stage in plan.stages),
-        ]
+        self._seconds = plan.seconds
+        self._marks = [0.0, *itertools.accumulate(x.tiling.seconds / self._seconds for x in plan.stages)]
         self._stage, self._steps = 0, 0.0
         self._saver = ThreadPoolExecutor(1, "ooc-checkpoint")
         self._saving: Future | None = None
@@ -90,6 +97,7 @@ class _Execution:
 
     def run(self, start: Checkpoint) -> None:
         plan = self._plan
+        self.executor.foresee(plan, start.stage, self)
         for number, stage in enumerate(plan.stages):
             for slot in stage.slots:
                 if plan.values[slot].last_stage >= start.stage:
@@ -98,6 +106,7 @@ class _Execution:
                 self._run_stage(number, start.tasks, _take_partial(start.arrays))
             elif number > start.stage:
                 self._run_stage(number, 0, {})
+        self.executor.await_writes(range(len(plan.values)))
         self._await_checkpoint()
         self._progress.reached(1)
 
@@ -107,34 +116,66 @@ class _Execution:
         self.advanced(0)
         if skip:
             self._saved_share = self._share()
-        sinks: dict[int, Sink] = {**self._sinks, **self._in_memory}
-        bound = stage.bound({slot: sinks[slot].reader() for slot in stage.needs})
-        self.executor.run(bound, [sinks[slot] for slot in stage.slots], plan.machine, skip, partial, self)
-        if stage.tiling.memory >= _TRIMMED_BYTES:
-            platforms.return_freed_memory()
+        needs = stage.needs
+        self.executor.await_writes(needs)
+        bound = stage.bound({slot: self._reader(slot) for slot in needs})
+        self.executor.run(
+            bound, [self._sink(slot) for slot in stage.slots], plan.machine, skip, partial, self
+        )
+        del bound
         if stage.tiling.parts > 1:
             # The next stage has no room for a copy of this one's states.
             self._await_checkpoint()
+        # Only a value that is stored can be left to be written while the next stage runs.
+        self.executor.await_writes([slot for slot in stage.slots if self._sink(slot).in_memory])
         for slot in stage.slots:
-            if slot in self._in_memory and slot in self._sinks and self._in_memory[slot].array.size:
-                self._sinks[slot].write((0,) * len(sinks[slot].shape), self._in_memory[slot].array)
-        self._in_memory = {
-            slot: x for slot, x in self._in_memory.items() if plan.values[slot].last_stage > number
-        }
-        spent = [s for s in self._sinks if s >= plan.output_count and plan.values[s].last_stage <= number]
-        for slot in spent:
-            del self._sinks[slot]
-        if not plan.resumable:
-            for slot in spent:
-                self._workspace.drop(_name(slot))
-        elif number + 1 < len(plan.stages) and (spent or self._is_due()):
+            if slot in self._in_memory and slot in self._sinks:
+                self._sinks[slot].adopt(self._in_memory[slot].array)
+        self._forget([slot for slot in (*needs, *stage.slots) if plan.values[slot].last_stage <= number])
+        if number + 1 == len(plan.stages):
+            return
+        if plan.resumable and (self._is_due() or not self._spills_can_wait()):
             # A resumed job would need the spills until a checkpoint says that it does not.
-            self._checkpoint(number + 1, 0, {}, (), spent)
+            self._checkpoint(number + 1, 0, {}, ())
+
+    def _forget(self, slots: list[int]) -> None:
+        plan = self._plan
+        for slot in slots:
+            self._readers.pop(slot, None)
+            self._in_memory.pop(slot, None)
+            if slot >= plan.output_count and slot in self._sinks:
+                self.executor.await_writes([slot])
+                if plan.resumable:
+                    self._spent.append(slot)
+                else:
+                    del self._sinks[slot]
+                    self._workspace.drop(_name(slot))
+
+    def _spills_can_wait(self) -> bool:
+        """Whether the next stage has room on the disk, as planned, beside the spills that are spent."""
+        if not self._spent:
+            return True
+        plan, following = self._plan, self._plan.stages[self._stage + 1]
+        spills = (plan.values[slot] for slot in {*self._sinks, *following.slots} if slot >= plan.output_count)
+        return sum(value.nbytes for value in spills if not value.in_memory) <= self._spill_bytes
+
+    def _sink(self, slot: int) -> Sink:
+        return self._in_memory[slot] if slot in self._in_memory else self._sinks[slot]
+
+    def _reader(self, slot: int) -> Reader:
+        if slot not in self._readers:
+            self._readers[slot] = self._sink(slot).reader()
+        return self._readers[slot]
 
     def close(self) -> None:
-        self._saver.shutdown()
-        self._progress.close()
-        self.executor.close()
+        with ExitStack() as cleanup:
+            # Each of these runs even if Ctrl-C interrupts another.
+            cleanup.callback(self.executor.close)
+            cleanup.callback(self._progress.close)
+            cleanup.callback(self._saver.shutdown)
+
+    def earlier_value(self, slot: int) -> Reader | None:
+        return self._reader(slot) if self._made_by[slot] < self._stage else None
 
     def advanced(self, steps: float = 1) -> None:
         self._steps += steps
@@ -144,7 +185,7 @@ class _Execution:
         if self._plan.resumable and tasks < self._plan.stages[self._stage].tiling.tasks and self._is_due():
             # Two copies of the states must not be held at once.
             self._await_checkpoint()
-            self._checkpoint(self._stage, tasks, partial(), writes, [])
+            self._checkpoint(self._stage, tasks, partial(), writes)
 
     def _share(self) -> float:
         low, high = self._marks[self._stage : self._stage + 2]
@@ -152,6 +193,11 @@ class _Execution:
 
     def _is_due(self) -> bool:
         since = self._share() - self._saved_share
+        if (in_memory := self._bytes_in_memory()) > room.MOST_COPIED_BYTES:
+            wait = self._plan.machine.rates.seconds(Work(written_bytes=in_memory))
+            worked = max(since * self._seconds, time.monotonic() - self._saved_time)
+            if worked < _WORK_PER_WAIT * wait:
+                return False
         if self._saving and not self._saving.done():
             return since >= _OVERDUE_SHARE
         return since >= _CHECKPOINT_SHARE or time.monotonic() - self._saved_time >= _CHECKPOINT_SECONDS
@@ -161,18 +207,26 @@ class _Execution:
             with self.clock.spent_on("waiting on writes"):
                 self._saving.result()
 
-    def _checkpoint(
-        self, stage: int, tasks: int, partial: Partial, writes: Sequence[Future], drop: list[int]
-    ) -> None:
+    def _bytes_in_memory(self) -> int:
+        return sum(value.array.nbytes for value in self._in_memory.values())
+
+    def _checkpoint(self, stage: int, tasks: int, partial: Partial, writes: Sequence[Future]) -> None:
+        drop, self._spent = self._spent, []
+        for slot in drop:
+            del self._sinks[slot]
         sinks, in_memory = list(self._sinks.values()), dict(self._in_memory)
+        writes = [*self.executor.pending_writes(), *writes]
+        copied = self._bytes_in_memory() <= room.MOST_COPIED_BYTES
 
         def save() -> None:
             for write in writes:
                 write.result()
             for sink in sinks:
                 sink.sync()
-            # Copies, because later tasks go on writing to them while they are saved.
-            arrays = {_name(slot): sink.array.copy() for slot, sink in in_memory.items()}
+            # Later tasks go on writing to them while they are saved, unless the job waits.
+            arrays = {
+                _name(slot): sink.array.copy() if copied else sink.array for slot, sink in in_memory.items()
+            }
             self._workspace.save(Checkpoint(stage, tasks, arrays | _arrays_from(partial)))
             for slot in drop:
                 self._workspace.drop(_name(slot))
@@ -180,11 +234,13 @@ class _Execution:
         self._await_checkpoint()
         self._saved_share, self._saved_time = self._share(), time.monotonic()
         self._saving = self._saver.submit(save)
+        if not copied:
+            self._await_checkpoint()
 
     def _open(self, slot: int, saved: dict[str, np.ndarray]) -> None:
         value = self._plan.values[slot]
         if value.in_memory:
-            self._in_memory[slot] = MemorySink(value.shape, value.dtype)
+            self._in_memory[slot] = ValueInMemory(value.shape, value.dtype)
             if _name(slot) in saved:
                 self._in_memory[slot].array[...] = saved.pop(_name(slot))
         elif slot >= self._plan.output_count:

@@ -11,7 +11,7 @@ import pytest
 import ooc
 import ooc.jobs.compute
 from ooc import linalg
-from ooc.scheduler.runtime import prefetch
+from ooc.scheduler.runtime import buffers
 from tests.support.linalg_matrices import normal
 
 BUDGET = 2_000_000
@@ -21,7 +21,7 @@ ARRAYS = [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
 def array_bytes():
     """The bytes of the NumPy arrays that are alive: the tiles of jobs, and all others."""
     traces = tracemalloc.take_snapshot().filter_traces(ARRAYS).traces
-    tiles = sum(trace.size for trace in traces if trace.traceback[0].filename == prefetch.__file__)
+    tiles = sum(trace.size for trace in traces if trace.traceback[0].filename == buffers.__file__)
     return tiles, sum(trace.size for trace in traces) - tiles
 
 

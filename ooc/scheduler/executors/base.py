@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -11,6 +11,7 @@ from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
 from ooc.blocks.workspaces.base import Workspace
 from ooc.scheduler.machine import Machine
+from ooc.scheduler.plan import Plan
 from ooc.scheduler.runtime.stream import Clock, Partial
 from ooc.scheduler.stage import Stage
 
@@ -19,6 +20,9 @@ class Observer(Protocol):
     """What an executor tells the job about a stage, from the thread that called it."""
 
     clock: Clock
+
+    def earlier_value(self, slot: int) -> Reader | None:
+        """The value in `slot`, if a stage before the running one made it. Its writes may be pending."""
 
     def advanced(self, steps: float = 1) -> None:
         """That many more steps of the first phase have run."""
@@ -36,6 +40,9 @@ class Executor(ABC):
     ) -> None:
         """Raise, before any work, if a worker cannot reach the job's data."""
 
+    def foresee(self, plan: Plan, first: int, observer: Observer) -> None:  # noqa: B027
+        """The stages of `plan` from `first` on are about to be run, in their order."""
+
     @abstractmethod
     def run(
         self,
@@ -48,8 +55,15 @@ class Executor(ABC):
     ) -> None:
         """Run the tasks of a bound stage after the first `skip`, which left `partial`.
 
-        However it ends, nothing writes to `sinks` afterwards.
+        If it fails, nothing writes to `sinks` afterwards. Otherwise only `pending_writes` do, until `close`.
         """
+
+    def pending_writes(self) -> list[Future]:
+        """Those of the stages that have run."""
+        return []
+
+    def await_writes(self, slots: Collection[int]) -> None:  # noqa: B027
+        """Wait until these of the plan's values are complete."""
 
     def close(self) -> None:  # noqa: B027
         pass

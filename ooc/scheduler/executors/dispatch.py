@@ -11,6 +11,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,7 +26,11 @@ from ooc.scheduler.executors.base import Observer
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.runtime import compiler
 from ooc.scheduler.runtime.devices import host_device
+from ooc.scheduler.runtime.prefetch import Prefetcher
+from ooc.scheduler.runtime.stage_kernels import StageKernels
+from ooc.scheduler.runtime.states import empty_state
 from ooc.scheduler.runtime.stream import Clock, Partial, Stream
+from ooc.scheduler.runtime.workshop import Workshop
 from ooc.scheduler.stage import Stage, Task
 
 # A batch runs and the next waits behind it. The planner allows for the results of that many.
@@ -68,11 +73,16 @@ def run_batch(
     """`check` raises once the job has ended."""
     check()
     clock = Clock()
-    with Stream(stage, sinks, device, machine, clock, check) as stream:
-        stream.restore(batch.partial)
-        for _ in stream.run(batch.tasks):
-            pass
-        partial = stream.partial()
+    with closing(Workshop(device, machine)) as workshop:
+        kernels, prefetcher = StageKernels(stage, workshop), Prefetcher(stage, workshop)
+        prefetcher.begin(stage)
+        with Stream(stage, sinks, workshop, clock, check, kernels, prefetcher) as stream:
+            stream.restore(batch.partial)
+            for _ in stream.run(batch.tasks):
+                pass
+            partial = stream.partial()
+            stream.drain()
+    workshop.buffers.await_loans()
     return Outcome(partial, dict(clock.seconds))
 
 
@@ -217,7 +227,9 @@ class Dealer:
             for key, leaves in later.items():
                 if key in partial:
                     phase = self._stage.program.phases[key[0]]
-                    layout = jax.tree.structure(compiler.compiled_init(phase, variant).out_info)
+                    layout = empty_state(
+                        phase.stateful, variant.tile, variant.device.platform, variant.precision
+                    ).layout
                     states = (jax.tree.unflatten(layout, x) for x in (partial[key], leaves))
                     leaves = [
                         np.asarray(x) for x in jax.tree.leaves(compiler.combined(phase, variant, *states))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import queue
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
@@ -14,9 +14,11 @@ from ooc.options import Options
 from ooc.scheduler.executors.base import Executor, Observer
 from ooc.scheduler.executors.dispatch import Batch, Dealer, Workers, run_batch
 from ooc.scheduler.machine import Machine
+from ooc.scheduler.plan import Plan
 from ooc.scheduler.runtime import platforms
 from ooc.scheduler.runtime.devices import free_device_memory
-from ooc.scheduler.runtime.stream import Partial, Stream
+from ooc.scheduler.runtime.overlap import Overlap
+from ooc.scheduler.runtime.stream import Partial
 from ooc.scheduler.stage import Stage
 
 
@@ -38,9 +40,13 @@ def _machine(devices: Sequence[Any], options: Options) -> Machine:
 class OneDevice(Executor):
     def __init__(self, device: Any, options: Options) -> None:
         self._device, self._options = device, options
+        self._overlap: Overlap | None = None
 
     def machine(self) -> Machine:
         return _machine([self._device], self._options)
+
+    def foresee(self, plan: Plan, first: int, observer: Observer) -> None:
+        self._overlap = Overlap(plan, first, self._device, observer.clock, observer.earlier_value)
 
     def run(
         self,
@@ -51,11 +57,25 @@ class OneDevice(Executor):
         partial: Partial,
         observer: Observer,
     ) -> None:
-        with Stream(stage, sinks, self._device, machine, observer.clock, observer.advanced) as stream:
+        assert self._overlap
+        with self._overlap.stream(stage, sinks, observer.advanced) as stream:
             stream.restore(partial)
             partial.clear()
             for done, _ in enumerate(stream.run(itertools.islice(stage.tasks(), skip, None)), skip + 1):
                 observer.finished(done, stream.partial, stream.pending_writes())
+
+    def pending_writes(self) -> list[Future]:
+        return self._overlap.pending_writes() if self._overlap else []
+
+    def await_writes(self, slots: Collection[int]) -> None:
+        if self._overlap:
+            self._overlap.await_writes(slots)
+
+    def close(self) -> None:
+        # It refers to the job, which refers to this executor.
+        overlap, self._overlap = self._overlap, None
+        if overlap:
+            overlap.close()
 
 
 class SeveralDevices(Executor):
@@ -81,6 +101,8 @@ class SeveralDevices(Executor):
     ) -> None:
         workers = _DeviceThreads(stage, sinks, machine, self._devices)
         Dealer(stage, sinks, machine, workers, observer).run(skip, partial)
+        if stage.tiling.memory >= platforms.WORTH_RETURNING:
+            platforms.return_freed_memory()
 
 
 class _DeviceThreads(Workers):

@@ -18,6 +18,7 @@ from ooc.scheduler.plan import Destination, Output, Plan, Value
 from ooc.scheduler.planning.refusal import DoesNotFitError
 from ooc.scheduler.planning.tile_costs import Problem
 from ooc.scheduler.reading.costs import profile
+from ooc.scheduler.room import with_room_to_overlap
 from ooc.scheduler.stage import EarlierResult, Stage
 from ooc.scheduler.tiling import Tiling
 
@@ -98,7 +99,7 @@ class PlanBuilder:
         self._in_memory = {slot for slot in self._in_memory if self._values[slot].last_stage > number}
 
     def plan(self, pushdown: Limits) -> Plan:
-        return Plan(
+        plan = Plan(
             stages=tuple(self._stages),
             values=tuple(self._values[slot] for slot in range(len(self._values))),
             output_count=len(self.outputs),
@@ -109,6 +110,7 @@ class PlanBuilder:
             machine=self.machine,
             resumable=self.resumable,
         )
+        return with_room_to_overlap(plan)
 
 
 def _earlier_result(slot: int, value: Value) -> Node:

@@ -19,6 +19,7 @@ from ooc.blocks.boxes import Shape
 from ooc.kernel import Elementwise, Fold, Map, Scan, State, Tile, numpy_semantics
 from ooc.scheduler.program import Binding, Call, Load, Phase, Program, Windows, extents, windows_at
 from ooc.scheduler.runtime import platforms
+from ooc.scheduler.runtime.states import traced_init
 
 # Compiled code stays resident, up to 1.5 MiB a kernel. The cache grows past its usual size only to
 # hold every kernel of a recent job, so that repeating a job compiles nothing.
@@ -36,23 +37,32 @@ class KernelCache:
         with self._lock:
             self._used.append(set())
 
-    def get(self, key: Any, compile_kernel: Callable[[], Any]) -> Any:
+    def find(self, key: Any) -> Any:
+        """The kernel, if it has been compiled."""
         with self._lock:
-            kernel = self._kernels.get(key)
-        if kernel is None:
-            kernel = compile_kernel()
-            if next(self._compilations) % _USUAL_KERNELS == 0:
-                compat.forget_library_traces()
-                platforms.return_freed_memory()
+            if (kernel := self._kernels.get(key)) is not None:
+                self._use(key, kernel)
+        return kernel
+
+    def get(self, key: Any, compile_kernel: Callable[[], Any]) -> Any:
+        if (kernel := self.find(key)) is not None:
+            return kernel
+        kernel = compile_kernel()
+        if next(self._compilations) % _USUAL_KERNELS == 0:
+            compat.forget_library_traces()
+            platforms.return_freed_memory()
         with self._lock:
             self._kernels[key] = kernel
-            self._kernels.move_to_end(key)
-            if len(self._used[-1]) < _MOST_KERNELS:
-                self._used[-1].add(id(kernel))
-            capacity = min(max(_USUAL_KERNELS, 16 + max(map(len, self._used))), _MOST_KERNELS)
-            while len(self._kernels) > capacity:
-                self._kernels.popitem(last=False)
+            self._use(key, kernel)
         return kernel
+
+    def _use(self, key: Any, kernel: Any) -> None:
+        self._kernels.move_to_end(key)
+        if len(self._used[-1]) < _MOST_KERNELS:
+            self._used[-1].add(id(kernel))
+        capacity = min(max(_USUAL_KERNELS, 16 + max(map(len, self._used))), _MOST_KERNELS)
+        while len(self._kernels) > capacity:
+            self._kernels.popitem(last=False)
 
 
 KERNELS = KernelCache()
@@ -67,6 +77,19 @@ class Variant(NamedTuple):
     # The labels along which tiles may be padded and a fold has to know.
     padded: tuple[int, ...] = ()
     mirrored: bool = False
+    # Whether the results take the place in memory of spares, or of the phase's own state.
+    recycles: bool = False
+    gives_up_state: bool = False
+
+
+class KernelRecipe(NamedTuple):
+    """A kernel that may not have been compiled yet. Any thread can compile it."""
+
+    key: Any
+    compile_kernel: Callable[[], Any]
+
+    def compiled(self) -> Any:
+        return KERNELS.get(self.key, self.compile_kernel)
 
 
 class _Traced(NamedTuple):
@@ -75,10 +98,20 @@ class _Traced(NamedTuple):
 
 
 @numpy_semantics()
-def _compiled(function: Callable[..., Any], arguments: Sequence[Any], platform: str, **settings: Any) -> Any:
-    compiled = jax.jit(function, **settings).lower(*arguments).compile(platforms.compiler_options(platform))
+def compiled(function: Callable[..., Any], arguments: Sequence[Any], platform: str, **settings: Any) -> Any:
+    """For `KERNELS`. JAX's own cache would keep a kernel for every shape that a process meets."""
+    kernel = jax.jit(function, **settings).lower(*arguments).compile(platforms.compiler_options(platform))
     compat.forget_lowerings()
-    return compiled
+    return kernel
+
+
+def phase_recipe(
+    program: Program, number: int, variant: Variant, arguments: Callable[[], tuple]
+) -> KernelRecipe:
+    phase = program.phases[number]
+    stateful = tuple(program.phases[child].stateful for child in phase.children)
+    key = phase, stateful, program.mirror if variant.mirrored else None, variant
+    return KernelRecipe(key, lambda: compiled_phase(program, number, variant, arguments()))
 
 
 def compiled_phase(program: Program, number: int, variant: Variant, arguments: Sequence[Any]) -> Any:
@@ -89,7 +122,6 @@ def compiled_phase(program: Program, number: int, variant: Variant, arguments: S
     phase = program.phases[number]
     children = tuple(program.phases[child] for child in phase.children)
     swap = program.mirror if variant.mirrored else None
-    own, _, spares, *_ = arguments
 
     def run(own: State, states: State, _spares: tuple, tiles: Sequence[jax.Array], real: jax.Array) -> tuple:
         known = {label: real[i] for i, label in enumerate(variant.padded)}
@@ -97,38 +129,27 @@ def compiled_phase(program: Program, number: int, variant: Variant, arguments: S
         # An argument returned as it is would alias a buffer that the next read overwrites.
         return jax.tree.map(lambda x: jnp.copy(x) if any(x is tile for tile in tiles) else x, outputs)
 
-    def compile_phase() -> Any:
-        donated = (0, 1, 2) if gives_up_state(phase, variant, own) else (1, 2)
-        # For the products in users' own kernels.
-        with jax.default_matmul_precision("default" if variant.precision == "fast" else "highest"):
-            return _compiled(
-                run, arguments, variant.device.platform, donate_argnums=donated, keep_unused=True
-            )
-
-    stateful = tuple(child.stateful for child in children)
-    return KERNELS.get((phase, stateful, swap, variant, len(spares)), compile_phase)
+    donated = (0, 1, 2) if variant.gives_up_state else (1, 2)
+    # For the products in users' own kernels.
+    with jax.default_matmul_precision("default" if variant.precision == "fast" else "highest"):
+        return compiled(run, arguments, variant.device.platform, donate_argnums=donated, keep_unused=True)
 
 
-def gives_up_state(phase: Phase, variant: Variant, own: State) -> bool:
-    """Whether a result can take the place of the phase's state, which the opposite tile may still need."""
-    leaves = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(own)]
-    return not variant.mirrored and len(leaves) == 1 and leaves[0] in _result_types(phase, variant)
+def zeros_recipe(types: tuple[tuple[Shape, np.dtype], ...], device: Any) -> KernelRecipe:
+    """For a function that makes arrays of these shapes and types."""
+    return _constant_recipe(types, lambda: tuple(jnp.zeros(*each) for each in types), device)
 
 
-def _result_types(phase: Phase, variant: Variant) -> tuple[tuple[Shape, np.dtype], ...]:
-    return tuple((extents(write.labels, variant.tile), write.dtype) for write in phase.writes)
+def init_recipe(phase: Phase, variant: Variant) -> KernelRecipe:
+    """For a function that makes the state of nothing, for one tile of `phase`."""
+    key = tuple((call.identity, repr(_tile(call, variant))) for call in phase.stateful)
+    arguments = phase.stateful, variant.tile, variant.device.platform, variant.precision
+    return _constant_recipe(key, lambda: traced_init(*arguments), variant.device)
 
 
-def compiled_spares(phase: Phase, variant: Variant) -> Any:
-    """A function that makes arrays like the results of `phase`."""
-    types = _result_types(phase, variant)
-    return _compiled_constant(types, lambda: tuple(jnp.zeros(*each) for each in types), variant)
-
-
-def _compiled_constant(key: Any, make: Callable[[], Any], variant: Variant) -> Any:
-    sharding = jax.sharding.make_single_device_sharding(variant.device)
-    platform = variant.device.platform
-    return KERNELS.get((key, variant.device), lambda: _compiled(make, (), platform, out_shardings=sharding))
+def _constant_recipe(key: Any, make: Callable[[], Any], device: Any) -> KernelRecipe:
+    sharding = jax.sharding.make_single_device_sharding(device)
+    return KernelRecipe((key, device), lambda: compiled(make, (), device.platform, out_shardings=sharding))
 
 
 def own_copy(values: np.ndarray, device: Any) -> jax.Array:
@@ -137,22 +158,9 @@ def own_copy(values: np.ndarray, device: Any) -> jax.Array:
     if device.platform != "cpu":
         return x.block_until_ready()
     copy = KERNELS.get(
-        ("copy", x.shape, x.dtype, device), lambda: _compiled(lambda x: jnp.copy(x), [x], "cpu")
+        ("copy", x.shape, x.dtype, device), lambda: compiled(lambda x: jnp.copy(x), [x], "cpu")
     )
     return copy(x).block_until_ready()
-
-
-def compiled_init(phase: Phase, variant: Variant) -> Any:
-    """A function that makes the state of nothing, for one tile of `phase`."""
-    tiles = [_tile(call, variant) for call in phase.stateful]
-
-    def init() -> tuple:
-        return tuple(
-            _kernel_with_state(call).init(tile) for call, tile in zip(phase.stateful, tiles, strict=True)
-        )
-
-    key = tuple((call.identity, repr(tile)) for call, tile in zip(phase.stateful, tiles, strict=True))
-    return _compiled_constant(key, init, variant)
 
 
 def combined(phase: Phase, variant: Variant, first: State, second: State) -> State:
@@ -163,14 +171,9 @@ def combined(phase: Phase, variant: Variant, first: State, second: State) -> Sta
         return tuple(fold.combine(a, b) for fold, a, b in zip(folds, first, second, strict=True))
 
     key = "combine", phase.stateful, variant
-    return KERNELS.get(key, lambda: _compiled(combine, (first, second), variant.device.platform))(
+    return KERNELS.get(key, lambda: compiled(combine, (first, second), variant.device.platform))(
         first, second
     )
-
-
-def _kernel_with_state(call: Call) -> Fold | Scan:
-    assert isinstance(call.kernel, Fold | Scan)
-    return call.kernel
 
 
 def _tile(call: Call, variant: Variant, real: Mapping[int, Any] | None = None) -> Tile:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import mmap
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -23,6 +24,8 @@ _AVX512_KERNELS = ("SkylakeX", "Cooperlake", "SapphireRapids")
 _OPENBLAS_KERNELS = {"avx512f": _AVX512_KERNELS, "avx2": ("Haswell", "Zen", *_AVX512_KERNELS)}
 # NumPy's wheels start no more threads than this, however many cores there are.
 _MOST_BLAS_THREADS = 64
+# After work that took less memory, `return_freed_memory` is not worth the call (benchmark: small).
+WORTH_RETURNING = 2**24
 _GPU_OPTIONS = {
     # Otherwise a cast to a narrower type and back does not round.
     "xla_allow_excess_precision": False,
@@ -69,6 +72,15 @@ def rates_for(platform: str, offered: frozenset[str]) -> rates.Rates:
 
 def compiler_options(platform: str) -> dict[str, Any] | None:
     return _GPU_OPTIONS if platform == "gpu" else None
+
+
+def resident_bytes() -> int | None:
+    """The memory that this process holds, where the system tells."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            return int(file.read(128).split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return None
 
 
 def return_freed_memory() -> None:

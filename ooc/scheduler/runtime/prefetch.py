@@ -2,55 +2,37 @@
 
 from __future__ import annotations
 
-import gc
 import math
-import mmap
-import time
-import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from ooc.blocks.boxes import Shape, corner
+from ooc import graph
+from ooc.blocks.boxes import Shape, box_at, corner
 from ooc.graph import Node
 from ooc.kernel import numpy_semantics
 from ooc.scheduler.program import Load
 from ooc.scheduler.reading.fetch import fetch
+from ooc.scheduler.reading.views import view_in_memory
+from ooc.scheduler.room import THREADED_BYTES
+from ooc.scheduler.runtime.buffers import ALIGNMENT, SMALL_BYTES, new_buffer
 from ooc.scheduler.runtime.compiler import own_copy
+from ooc.scheduler.runtime.workshop import Workshop
 from ooc.scheduler.stage import Stage, Step
 
-Submit = Callable[..., Future]
 
-# JAX uses a host buffer in place only if it is aligned to this.
-_ALIGNMENT = 64
-# The size of a huge page, with which a buffer is quicker to touch for the first time (benchmark: moments).
-_OWN_MAPPING_BYTES = 2**21
-# Filling a buffer up to this size costs next to nothing.
-_POISONED_BYTES = 2**18
-# The first is nearly always enough. The others are for a busy machine.
-_PAUSES = (1e-4, 1e-3, 0.01, 0.1, 0.5)
+class Ready(NamedTuple):
+    """In place of a future, which takes longer to make than a small tile to read."""
 
+    value: Any
 
-def new_buffer(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """Aligned, and full of NaN where that is cheap, so that padding that reaches a result shows."""
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes >= _OWN_MAPPING_BYTES:
-        # Unlike the allocator's memory, a mapping goes back to the system as soon as the stage ends.
-        mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-        with suppress(AttributeError, OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        return np.frombuffer(mapping, dtype).reshape(shape)
-    raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    if nbytes < _POISONED_BYTES or dtype.kind == "b":
-        raw.fill(1 if dtype.kind == "b" else 0xFF)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + nbytes].view(dtype).reshape(shape)
+    def result(self) -> Any:
+        return self.value
 
 
 @dataclass(eq=False)
@@ -58,7 +40,8 @@ class LoadedTile:
     """A tile that is being read or is ready."""
 
     shelf: _Shelf
-    future: Future
+    future: Future | Ready
+    # None for a tile on a device, or one that is used where it lies.
     buffer: np.ndarray | None
     users: int = 0
 
@@ -110,8 +93,8 @@ class _Keeper:
         return tile
 
 
-@dataclass
-class _Feed:
+@dataclass(eq=False)
+class Feed:
     load: Load
     node: Node
     shape: Shape
@@ -119,66 +102,84 @@ class _Feed:
     device: _Keeper
     # None where the device computes in host memory.
     host: _Keeper | None
+    # How many different tiles it has.
+    tiles: int
+    # Whether reading a tile waits for a disk or a network for longer than it takes to ask a thread.
+    slow: bool
+    # All of the node's values, if they are in memory.
+    values: np.ndarray | None = None
 
     def origin(self, at: Shape) -> Shape:
         return tuple(
             0 if x is None else at[x] * n for x, n in zip(self.load.labels, self.strides, strict=True)
         )
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.node.dtype.itemsize
+
 
 class Prefetcher:
-    def __init__(
-        self, stage: Stage, device: Any, separate: bool, submit: Callable[[Node, Shape], Submit]
-    ) -> None:
-        """`submit` says how to run the reads of a node's tiles: in a thread, or at once."""
-        self._device, self._submit = device, submit
-        self._buffers: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+    def __init__(self, stage: Stage, workshop: Workshop) -> None:
+        """The stage need not be bound until `begin`."""
+        self._workshop, self._labels = workshop, len(stage.counts)
+        self._readers = workshop.threads("read", stage.tiling.readers)
+        self._one_step, self._compiling = math.prod(stage.counts) == 1, False
+        separate = workshop.machine.device_memory is not None
         tiling, shelves = stage.tiling, dict[tuple, _Shelf]()
-        keeps = iter(zip(tiling.kept, tiling.host_kept, strict=True))
-        self._feeds: list[list[_Feed]] = []
+        keeps = iter(zip(tiling.kept, tiling.host_kept, tiling.load_bytes, strict=True))
+        self._feeds: list[list[Feed]] = []
+        self._distinct: list[Feed] = []
         for phase in stage.program.phases:
-            feeds: dict[tuple, _Feed] = {}
+            feeds: dict[tuple, Feed] = {}
             self._feeds.append([])
             for load in phase.loads:
-                shape, limits = load.tile_shape(tiling.tile), next(keeps)
+                shape, (*limits, stored) = load.tile_shape(tiling.tile), next(keeps)
                 looped = tuple(x if x is not None and stage.counts[x] > 1 else None for x in load.labels)
                 if (key := (load.input, shape, looped, load.windows)) not in feeds:
-                    ahead = tiling.depth * any(x is not None for x in looped)
+                    tiles = math.prod(stage.counts[x] for x in looped if x is not None)
+                    ahead = tiling.depth * (tiles > 1)
                     keepers = [
                         _Keeper(shelves.setdefault((load.input, shape, tier), _Shelf()), limit, ahead)
                         for tier, limit in enumerate(limits[: 1 + separate])
                     ]
-                    host = keepers[1] if separate else None
+                    node, host = stage.inputs[load.input], keepers[1] if separate else None
+                    slow = stored > 0 and _is_slow(node, shape)
                     strides = load.strides(tiling.tile)
-                    feeds[key] = _Feed(load, stage.inputs[load.input], shape, strides, keepers[0], host)
+                    feeds[key] = Feed(load, node, shape, strides, keepers[0], host, tiles, slow)
                 self._feeds[-1].append(feeds[key])
+            self._distinct += feeds.values()
+
+    def slow_feeds(self) -> list[Feed]:
+        """Those whose first tiles are worth reading before the stage begins."""
+        return [feed for feed in dict.fromkeys(self._feeds[0]) if feed.slow]
+
+    def read_first_tile(self, feed: Feed, bound: Node) -> None:
+        keeper, origin, feed.node = feed.host or feed.device, feed.origin((0,) * self._labels), bound
+        keeper.take(origin, lambda: self._start_reading(feed, origin, keeper, threaded=True)).release()
+
+    def begin(self, bound: Stage, compiling: bool = False) -> None:
+        """Take the stage's inputs, and those idle buffers that it has a use for and its plan counts."""
+        self._compiling = compiling
+        for feed in self._distinct:
+            feed.node = bound.inputs[feed.load.input]
+            feed.values = None if feed.slow else view_in_memory(feed.node)
+            if feed.nbytes >= SMALL_BYTES:
+                shelf = (feed.host or feed.device).shelf
+                for _ in range(min(shelf.capacity, feed.tiles) - shelf.taken - len(shelf.free)):
+                    if (buffer := self._workshop.buffers.reuse(feed.shape, feed.node.dtype)) is None:
+                        break
+                    shelf.free.append(buffer)
 
     def close(self) -> None:
-        """Free the tiles now. They and their shelves refer to each other, and would await the collector."""
-        for feed in (feed for feeds in self._feeds for feed in feeds):
+        """Give the buffers back. Tiles and shelves refer to each other, and would await the collector."""
+        for feed in self._distinct:
+            feed.values = None
             for keeper in filter(None, (feed.device, feed.host)):
-                keeper.tiles.clear()
-                keeper.shelf.free.clear()
-
-    def await_buffers(self) -> None:
-        """After `close`, wait until JAX has given back the buffers that the last kernels borrowed.
-
-        It does so a moment after a kernel has finished, and only when Python next collects garbage, of any
-        generation. The next stage's buffers would otherwise come on top of these.
-        """
-        gc.collect(0)
-        for pause in _PAUSES:
-            if not self._buffers:
-                return
-            time.sleep(pause)
-            gc.collect(0)
-
-    def abstract_tiles(self, phase: int) -> list[jax.ShapeDtypeStruct]:
-        sharding = jax.sharding.make_single_device_sharding(self._device)
-        return [
-            jax.ShapeDtypeStruct(feed.shape, feed.node.dtype, sharding=sharding)
-            for feed in self._feeds[phase]
-        ]
+                while keeper.tiles:
+                    keeper.tiles.popitem()[1].release()
+                while keeper.shelf.free:
+                    self._workshop.buffers.give_back(keeper.shelf.free.pop())
 
     def has_room(self, step: Step) -> bool:
         wanted: dict[_Shelf, set[Shape]] = {}
@@ -190,34 +191,47 @@ class Prefetcher:
                 wanted.setdefault(keeper.shelf, set()).add(origin)
         return all(shelf.taken + len(origins) <= shelf.capacity for shelf, origins in wanted.items())
 
-    def request(self, step: Step) -> tuple[list[Future], list[LoadedTile]]:
+    def request(self, step: Step) -> tuple[list[Future | Ready], list[LoadedTile]]:
         """The step's tiles on the device, and the entries to release once its kernel has finished."""
         in_use: list[LoadedTile] = []
         futures = [self._tile(feed, feed.origin(step.at), in_use) for feed in self._feeds[step.phase]]
         return futures, in_use
 
-    def _tile(self, feed: _Feed, origin: Shape, in_use: list[LoadedTile]) -> Future:
-        def read(keeper: _Keeper) -> LoadedTile:
-            free, submit = keeper.shelf.free, self._submit(feed.node, feed.shape)
-            buffer = free.pop() if free else new_buffer(feed.shape, feed.node.dtype)
-            self._buffers[id(buffer)] = buffer
-            return LoadedTile(keeper.shelf, submit(self._read, feed, origin, buffer), buffer)
+    def _tile(self, feed: Feed, origin: Shape, in_use: list[LoadedTile]) -> Future | Ready:
+        # A stage of one step has no kernel to overlap its reads with, unless that is still being compiled.
+        threaded = feed.slow or feed.nbytes >= THREADED_BYTES
+        if threaded and self._one_step:
+            threaded = feed.slow and (self._compiling or _is_remote(feed.node))
 
         def transfer() -> LoadedTile:
             host = feed.host
             assert host
-            in_use.append(host.take(origin, lambda: read(host)))
-            return LoadedTile(
-                feed.device.shelf,
-                self._submit(feed.node, feed.shape)(self._transfer, in_use[-1].future),
-                None,
-            )
+            in_use.append(host.take(origin, lambda: self._start_reading(feed, origin, host, threaded)))
+            return LoadedTile(feed.device.shelf, self._run(threaded, self._transfer, in_use[-1].future), None)
 
-        tile = feed.device.take(origin, transfer if feed.host else lambda: read(feed.device))
+        tile = feed.device.take(
+            origin,
+            transfer if feed.host else lambda: self._start_reading(feed, origin, feed.device, threaded),
+        )
         in_use.append(tile)
         return tile.future
 
-    def _read(self, feed: _Feed, origin: Shape, buffer: np.ndarray) -> Any:
+    def _run(self, threaded: bool, function: Callable[..., Any], *arguments: Any) -> Future | Ready:
+        return self._readers.submit(function, *arguments) if threaded else Ready(function(*arguments))
+
+    def _start_reading(self, feed: Feed, origin: Shape, keeper: _Keeper, threaded: bool) -> LoadedTile:
+        buffers, shelf, dtype = self._workshop.buffers, keeper.shelf, feed.node.dtype
+        if (lying := _usable_in_place(feed, origin)) is not None:
+            return LoadedTile(shelf, Ready(buffers.lend(lying)), None)
+        buffer = shelf.free.pop() if shelf.free else buffers.reuse(feed.shape, dtype)
+        if buffer is None:
+            buffer = new_buffer(feed.shape, dtype)
+        return LoadedTile(shelf, self._run(threaded, self._read, feed, origin, buffers.lend(buffer)), buffer)
+
+    def _read(self, feed: Feed, origin: Shape, buffer: np.ndarray) -> Any:
+        if (values := _tile_in_memory(feed, origin)) is not None:
+            corner(buffer, values.shape)[...] = values
+            return buffer
         index = [
             range(i, min(i + n, size)) for i, n, size in zip(origin, feed.shape, feed.node.shape, strict=True)
         ]
@@ -225,8 +239,29 @@ class Prefetcher:
         # A compiled kernel takes an aligned host buffer as it is.
         return buffer
 
-    def _transfer(self, read: Future) -> jax.Array:
+    def _transfer(self, read: Future | Ready) -> jax.Array:
         # A job may run while the caller is tracing a function.
         with numpy_semantics(), jax.ensure_compile_time_eval():
             # The host buffer is about to be reused.
-            return own_copy(read.result(), self._device)
+            return own_copy(read.result(), self._workshop.device)
+
+
+def _is_remote(node: Node) -> bool:
+    return any(reader.layout.latency for reader in graph.readers([node]))
+
+
+def _is_slow(node: Node, tile: Shape) -> bool:
+    return math.prod(tile) * node.dtype.itemsize >= THREADED_BYTES or _is_remote(node)
+
+
+def _tile_in_memory(feed: Feed, origin: Shape) -> np.ndarray | None:
+    """Without its padding."""
+    return None if feed.values is None else feed.values[(*box_at(origin, feed.shape), ...)]
+
+
+def _usable_in_place(feed: Feed, origin: Shape) -> np.ndarray | None:
+    tile = _tile_in_memory(feed, origin)
+    if tile is None or tile.shape != feed.shape or not tile.flags.c_contiguous:
+        return None
+    # JAX copies a buffer that is not aligned, into memory that the plan does not count.
+    return tile if tile.nbytes < THREADED_BYTES or tile.ctypes.data % ALIGNMENT == 0 else None

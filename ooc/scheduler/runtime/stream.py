@@ -23,39 +23,31 @@ import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import jax
 import numpy as np
 
-from ooc import forks, graph
 from ooc.blocks.boxes import Shape
 from ooc.blocks.sink import Sink
-from ooc.graph import Node
 from ooc.kernel import State, numpy_semantics
-from ooc.scheduler.machine import Machine
-from ooc.scheduler.program import extents
+from ooc.scheduler.room import THREADED_BYTES
 from ooc.scheduler.runtime import compiler
 from ooc.scheduler.runtime.chunk_buffer import ChunkBuffer
-from ooc.scheduler.runtime.compiler import Variant
-from ooc.scheduler.runtime.prefetch import LoadedTile, Prefetcher, Submit
+from ooc.scheduler.runtime.prefetch import LoadedTile, Prefetcher, Ready
+from ooc.scheduler.runtime.stage_kernels import StageKernels
+from ooc.scheduler.runtime.workshop import Workshop
 from ooc.scheduler.stage import Stage, Step, Task
 
 # The leaves of each unfinished state, by phase and tile.
 Partial = dict[tuple[int, Shape], list[np.ndarray]]
 
-# Below this, handing a tile to a thread takes longer than reading it (benchmark: small).
-_THREADED_BYTES = 2**16
-# Below this many elements masks cost nothing, so one kernel serves full and edge tiles.
-_ALWAYS_MASKED = 2**16
 # Steps whose tiles are all kept need no buffer, so only this stops the queue from taking a whole stage.
 _MOST_STEPS_AHEAD = 256
 # One for each writing thread, and one waiting. The plan's memory allows for that many.
 _MOST_WRITES_BEHIND = 3
-# Results this large are worth writing into the memory of earlier ones (benchmark: elementwise, transpose).
-_RECYCLED_BYTES = 2**21
 
 
 class Clock:
@@ -75,12 +67,6 @@ class Clock:
                 self.seconds[activity] += time.perf_counter() - start  # type: ignore[assignment]
 
 
-def _at_once(function: Callable[..., Any], *args: Any) -> Future:
-    future: Future = Future()
-    future.set_result(function(*args))
-    return future
-
-
 def _run_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
     # JAX returns before the kernel has finished. Releasing the tiles any earlier would let
     # a reader overwrite them.
@@ -88,77 +74,63 @@ def _run_kernel(kernel: Callable[..., Any], *args: Any) -> Any:
 
 
 class Stream:
-    """Runs tasks of one bound stage on one device. Use it as a context manager, from one thread."""
+    """Runs tasks of one bound stage on one device. Use it as a context manager, from one thread.
+
+    An error closes the workshop, so that nothing more is written. Otherwise the caller waits for the writes.
+    """
 
     def __init__(
         self,
         stage: Stage,
         sinks: Sequence[Sink],
-        device: Any,
-        machine: Machine,
+        workshop: Workshop,
         clock: Clock,
-        on_step: Callable[[], None] = lambda: None,
+        on_step: Callable[[], None],
+        kernels: StageKernels,
+        prefetcher: Prefetcher,
+        on_last_request: Callable[[], None] = lambda: None,
     ) -> None:
-        """`on_step` is called after each step of the first phase, and may raise to stop the stream."""
-        forks.require_own_runtime()
-        self._stage, self._clock, self._on_step = stage, clock, on_step
-        self._variant = Variant(stage.tiling.tile, device, machine.precision)
+        """`on_step` is called after each step of the first phase, and may raise to stop the stream.
+
+        `on_last_request` is called when the reading of every tile has at least been asked for.
+        """
+        self._stage, self._sinks, self._workshop, self._clock = stage, sinks, workshop, clock
+        self._kernels, self._prefetcher = kernels, prefetcher
+        self._on_step, self._on_last_request = on_step, on_last_request
         self._chunk_buffers = [ChunkBuffer(sink) for sink in sinks]
         self._one_step = math.prod(stage.counts) == 1
-        self._remote = {x for x in stage.inputs if any(r.layout.latency for r in graph.readers([x]))}
-        self._readers = ThreadPoolExecutor(stage.tiling.readers, "ooc-read")
-        self._writers = ThreadPoolExecutor(stage.tiling.writers, "ooc-write")
-        self._computer = ThreadPoolExecutor(1, "ooc-compute")
-        self._prefetcher = Prefetcher(stage, device, machine.device_memory is not None, self._how_to_read)
         self._writes: deque[Future] = deque()
         self._states: dict[tuple[int, Shape], State] = {}
-        self._kernels: dict[Any, Any] = {}
         program = stage.program
         self._state_labels = [sorted(phase.labels) for phase in program.phases]
-        self._padded = [stage.padded_labels(phase) for phase in program.phases]
         self._calls_python = [
             any(call.kernel.calls_python for call in (*phase.calls, *program.folds_fed_by(phase)))
             for phase in program.phases
         ]
         self._cleanup = ExitStack()
         # Results that have been written, whose memory later results reuse. Fresh pages are slow to touch.
-        self._spares: list[list[tuple]] = [[] for _ in program.phases]
-        self._recycles = [
-            device.platform == "cpu"
-            and math.prod(stage.counts[label] for label in phase.labels) > 2 * _MOST_WRITES_BEHIND
-            and any(
-                math.prod(extents(write.labels, stage.tiling.tile)) * write.dtype.itemsize >= _RECYCLED_BYTES
-                for write in phase.writes
-            )
-            for phase in program.phases
-        ]
+        self._spares: dict[int, list[tuple]] = {}
 
     def __enter__(self) -> Self:
-        # Each of these runs even if Ctrl-C interrupts another.
         self._cleanup.callback(self._free)
-        for threads in (self._writers, self._computer, self._readers):
-            self._cleanup.callback(threads.shutdown, cancel_futures=True)
         self._cleanup.enter_context(numpy_semantics())
         return self
 
     def __exit__(self, *error: object) -> None:
-        prefetcher = self._prefetcher
         with self._cleanup:
-            if error[0] is None:
-                self.drain()
-        # After an error, its traceback holds tiles.
-        if error[0] is None:
-            prefetcher.await_buffers()
+            if error[0] is not None:
+                self._workshop.close()
 
     def _free(self) -> None:
+        """A traceback would otherwise keep every buffer alive."""
         self._prefetcher.close()
-        # A traceback would otherwise keep every buffer alive.
-        del self._prefetcher, self._states, self._chunk_buffers, self._spares
+        self._spares.clear()
+        del self._prefetcher, self._states, self._chunk_buffers
 
     def run(self, tasks: Iterable[Task]) -> Iterator[Task]:
         """Yields each task when its kernels have run. Its writes may still be in `pending_writes`."""
         coming = (item for task in tasks for group in (self._stage.steps(task), [task]) for item in group)
-        queue: deque[Task | tuple[Step, list[Future], list[LoadedTile]]] = deque()
+        queue: deque[Task | tuple[Step, list[Future | Ready], list[LoadedTile]]] = deque()
         item = next(coming, None)
         while queue or item is not None:
             while item is not None and len(queue) < _MOST_STEPS_AHEAD:
@@ -168,7 +140,8 @@ class Stream:
                     queue.append((item, *self._prefetcher.request(item)))
                 else:
                     break
-                item = next(coming, None)
+                if (item := next(coming, None)) is None:
+                    self._on_last_request()
             if isinstance(queue[0], Task):
                 yield queue.popleft()  # type: ignore[misc]
             else:
@@ -178,8 +151,8 @@ class Stream:
         return list(self._writes)
 
     def drain(self, leave: int = 0) -> None:
-        with self._clock.spent_on("waiting on writes"):
-            while len(self._writes) > leave:
+        while len(self._writes) > leave:
+            with self._clock.spent_on("waiting on writes"):
                 self._writes.popleft().result()
 
     def partial(self) -> Partial:
@@ -190,66 +163,49 @@ class Stream:
         """Replace the unfinished states."""
         self._states = {}
         for (phase, at), leaves in partial.items():
-            layout = jax.tree.structure(self._init(phase).out_info)
             # Copies, because JAX cannot update in place a buffer that it shares with NumPy.
-            placed = [compiler.own_copy(x, self._variant.device) for x in leaves]
-            self._states[phase, at] = jax.tree.unflatten(layout, placed)
-
-    def _how_to_read(self, node: Node, shape: Shape) -> Submit:
-        large = math.prod(shape) * node.dtype.itemsize >= _THREADED_BYTES and not self._one_step
-        return self._readers.submit if large or node in self._remote else _at_once
+            placed = [compiler.own_copy(x, self._workshop.device) for x in leaves]
+            self._states[phase, at] = self._kernels.empty(phase).layout.unflatten(placed)
 
     def _launch(self, phase: int, kernel: Callable[..., Any], *args: Any) -> Any:
         if not self._calls_python[phase]:
             return _run_kernel(kernel, *args)
         # Python runs signal handlers on the main thread only. If that were inside the kernel's call to
         # Python, XLA would turn Ctrl-C into an error of its own. The other thread needs JAX's settings too.
-        return self._computer.submit(numpy_semantics()(_run_kernel), kernel, *args).result()
+        computer = self._workshop.threads("compute", 1)
+        return computer.submit(numpy_semantics()(_run_kernel), kernel, *args).result()
 
-    def _init(self, phase: int) -> Any:
-        if phase not in self._kernels:
-            with self._clock.spent_on("compiling"):
-                self._kernels[phase] = compiler.compiled_init(
-                    self._stage.program.phases[phase], self._variant
-                )
-        return self._kernels[phase]
+    def _empty_state(self, phase: int) -> State:
+        with self._clock.spent_on("compiling"):
+            init = self._kernels.init(phase)
+        return init()
 
     def _spares_for(self, phase: int) -> tuple:
-        if self._spares[phase]:
-            return self._spares[phase].pop()
+        if spares := self._spares.setdefault(phase, []):
+            return spares.pop()
         with self._clock.spent_on("compiling"):
-            return compiler.compiled_spares(self._stage.program.phases[phase], self._variant)()
+            return self._kernels.spares(phase)()
 
     def _key(self, phase: int, at: Shape) -> tuple[int, Shape]:
         return phase, tuple(at[label] for label in self._state_labels[phase])
 
-    def _compute(self, step: Step, futures: list[Future], in_use: list[LoadedTile]) -> None:
-        stage, states, tile = self._stage, self._states, self._stage.tiling.tile
-        program = stage.program
+    def _compute(self, step: Step, futures: list[Future | Ready], in_use: list[LoadedTile]) -> None:
+        stage, states, program = self._stage, self._states, self._stage.program
         phase = program.phases[step.phase]
-        padded = self._padded[step.phase]
-        real = [min(program.sizes[x] - step.at[x] * tile[x], tile[x]) for x in padded]
-        if math.prod(tile) > _ALWAYS_MASKED and all(n == tile[x] for n, x in zip(real, padded, strict=True)):
-            padded, real = (), []
-        own = ()
+        padded, real_extents = self._kernels.padding(step.phase, step.at)
+        with self._clock.spent_on("compiling"):
+            kernel = self._kernels.step(step.phase, padded, step.mirrored)
+        own = spares = ()
         if step.mirrored:
             own = states[self._key(step.phase, stage.opposite(step.at))]
         elif phase.stateful:
             own = states.pop(self._key(step.phase, step.at))
         keys = [self._key(child, step.at) for child in phase.children]
-        before = tuple(states.pop(key, None) or self._init(key[0])() for key in keys)
-        real_extents = np.array(real, np.int32) if real else None
-        variant, spares = self._variant._replace(padded=padded, mirrored=step.mirrored), ()
+        before = tuple(states.pop(key, None) or self._empty_state(key[0]) for key in keys)
         if phase.writes:
             self.drain(leave=min(stage.tiling.depth, _MOST_WRITES_BEHIND))
-            if self._recycles[step.phase] and not compiler.gives_up_state(phase, variant, own):
+            if self._kernels.recycles(step.phase, step.mirrored):
                 spares = self._spares_for(step.phase)
-        if (kernel := self._kernels.get(which := (step.phase, padded, step.mirrored))) is None:
-            with self._clock.spent_on("compiling"):
-                arguments = own, before, spares, self._prefetcher.abstract_tiles(step.phase), real_extents
-                kernel = self._kernels[which] = compiler.compiled_phase(
-                    program, step.phase, variant, arguments
-                )
         with self._clock.spent_on("waiting on reads"):
             tiles = [future.result() for future in futures]
         with self._clock.spent_on("kernels"):
@@ -260,15 +216,35 @@ class Stream:
             if not (program.phases[key[0]].is_carry and stage.is_complete(key[0], step.at)):
                 states[key] = state
         if results:
-            submit = _at_once if self._one_step else self._writers.submit
-            self._writes.append(submit(self._write, step, results, bool(spares)))
+            self._start_writing(step, results, bool(spares))
         if step.phase == 0:
             self._on_step()
 
-    def _write(self, step: Step, results: tuple[jax.Array, ...], recycle: bool) -> None:
-        tile = self._stage.tiling.tile
+    def _start_writing(self, step: Step, results: tuple[jax.Array, ...], recycle: bool) -> None:
+        tiling, later = self._stage.tiling, []
+        on_host = self._workshop.device.platform == "cpu"
         for write, result in zip(self._stage.program.phases[step.phase].writes, results, strict=True):
-            origin = tuple(0 if label is None else step.at[label] * tile[label] for label in write.labels)
-            self._chunk_buffers[write.result].add(origin, jax.device_get(result))
-        if recycle:
-            self._spares[step.phase].append(results)
+            sink, chunks = self._sinks[write.result], self._chunk_buffers[write.result]
+            origin = tuple(0 if x is None else step.at[x] * tiling.tile[x] for x in write.labels)
+            if on_host and sink.in_memory and not recycle:
+                values = np.asarray(result)
+                if values.shape == sink.shape:
+                    sink.adopt(values)
+                    continue
+                if values.nbytes < THREADED_BYTES or self._one_step:
+                    chunks.add(origin, values)
+                    continue
+            later.append((chunks, origin, result))
+        if later:
+            writers = self._workshop.threads("write", tiling.writers)
+            self._writes.append(writers.submit(self._write, later, step.phase, results if recycle else None))
+
+    def _write(
+        self, tiles: list[tuple[ChunkBuffer, Shape, jax.Array]], phase: int, spares: tuple | None
+    ) -> None:
+        while tiles:
+            chunks, origin, result = tiles.pop()
+            chunks.add(origin, jax.device_get(result))
+        # The list is gone if the stage has ended.
+        if spares and (recycled := self._spares.get(phase)) is not None:
+            recycled.append(spares)
