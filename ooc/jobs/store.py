@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ooc.blocks.dtypes import BFLOAT16
+from ooc.blocks.dtypes import BEYOND_NUMPY
 from ooc.blocks.formats.registry import file_suffixes
 from ooc.blocks.formats.zarr.compressors import codec_metadata
 from ooc.blocks.formats.zarr.encoding import checked_grid
@@ -118,9 +118,9 @@ def _result(
                 f"{target.name!r} is a .npy file, which has no chunks, shards, compressor or dimension "
                 "names. Leave them out, or store to a .zarr path."
             )
-        if node.dtype == BFLOAT16:
+        if node.dtype in BEYOND_NUMPY:
             raise TypeError(
-                f"{target.name!r} is a .npy file, which cannot hold bfloat16. "
+                f"{target.name!r} is a .npy file, which cannot hold {node.dtype}. "
                 "Store to a .zarr path, or convert with astype(np.float32)."
             )
         return StoredResult(node, target)

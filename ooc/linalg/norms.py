@@ -25,7 +25,7 @@ def _sizes(x: Any) -> tuple[Array, np.dtype]:
     """The absolute values, in a type whose range holds their squares, and the type of the norm."""
     x = ooc.asarray(x)
     sizes = abs(x if is_inexact(x.dtype) else x.astype(np.float64))
-    return sizes.astype(np.float32) if sizes.itemsize == 2 else sizes, sizes.dtype
+    return sizes.astype(np.float32) if sizes.itemsize <= 2 else sizes, sizes.dtype
 
 
 def vector_norm(x: Any, /, *, axis: Any = None, keepdims: bool = False, ord: float = 2) -> Array:

@@ -25,7 +25,7 @@ def runner_for(caller: str, options: Mapping[str, Any]) -> ArrayRunner:
 def working_type(*arrays: Array) -> np.dtype:
     """NumPy's choice, and float32 for the half types that it refuses."""
     types = [x.dtype if is_inexact(x.dtype) else np.dtype(np.float64) for x in arrays]
-    return np.result_type(*(np.float32 if dtype.itemsize == 2 else dtype for dtype in types))
+    return np.result_type(*(np.float32 if dtype.itemsize <= 2 else dtype for dtype in types))
 
 
 def double(dtype: np.dtype) -> np.dtype:

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from ooc.array import API_VERSIONS, Array
-from ooc.blocks.dtypes import BFLOAT16, SUPPORTED
+from ooc.blocks.dtypes import BEYOND_NUMPY, SUPPORTED
 from ooc.ops.core import check_device
 
 __array_api_version__ = API_VERSIONS[-1]
@@ -58,7 +58,7 @@ def isdtype(dtype: Any, kind: Any) -> builtins.bool:
         return any(isdtype(dtype, one) for one in kind)
     if not isinstance(kind, str):
         return np.dtype(dtype) == kind
-    return np.isdtype(np.float32 if np.dtype(dtype) == BFLOAT16 else np.dtype(dtype), kind)
+    return np.isdtype(np.float32 if np.dtype(dtype) in BEYOND_NUMPY else np.dtype(dtype), kind)
 
 
 def result_type(*arrays_and_dtypes: Any) -> np.dtype:
@@ -94,9 +94,9 @@ class NamespaceInfo:
         return {kind: np.dtype(dtype) for kind, dtype in kinds.items()}
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, np.dtype]:
-        """The types that the standard names, which leaves out those of half precision."""
+        """The types that the standard names, which leaves out floats of 16 bits and fewer."""
         check_device(device)
-        standard = [dtype for dtype in SUPPORTED if dtype not in (float16, BFLOAT16)]
+        standard = [dtype for dtype in SUPPORTED if dtype not in (float16, *BEYOND_NUMPY)]
         return {dtype.name: dtype for dtype in standard if kind is None or isdtype(dtype, kind)}
 
 

@@ -248,8 +248,8 @@ def _with_complex_limits(name: str, z: Array, result: Array) -> Array:
 
 
 def _widened(x: Array) -> Array:
-    """NumPy computes with half-precision numbers in single precision."""
-    return x.astype(np.float32) if is_inexact(x.dtype) and x.dtype.itemsize == 2 else x
+    """NumPy computes with narrower floats in single precision."""
+    return x.astype(np.float32) if is_inexact(x.dtype) and x.dtype.itemsize <= 2 else x
 
 
 @dataclass(frozen=True)

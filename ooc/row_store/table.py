@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from ooc.array import Array
 from ooc.blocks.boxes import Shape
-from ooc.blocks.dtypes import checked_dtype, is_inexact
+from ooc.blocks.dtypes import FLOAT8, checked_dtype, is_inexact
 from ooc.blocks.io import redo_log
 from ooc.blocks.io.durable import explaining_no_space
 from ooc.blocks.io.places import LocalPlace
@@ -349,6 +349,8 @@ def memmap(
     real = _real_path(path)
     sides = None if shape is None else _checked_shape(shape)
     kind = None if dtype is None else checked_dtype(dtype, repr(real))
+    if kind is not None and kind in FLOAT8:
+        raise TypeError(f"{real!r} is a .npy file, which cannot hold {kind}. Pass a wider dtype.")
     pool = Pool(chosen.budget) if options.get("memory") is not None else shared_pool(chosen)
     if mode == "w+":
         if sides is None:

@@ -19,7 +19,7 @@ import zarr
 
 import ooc
 from ooc.blocks.boxes import chunks_in, whole_box
-from ooc.blocks.dtypes import BFLOAT16, SUPPORTED
+from ooc.blocks.dtypes import BEYOND_NUMPY, SUPPORTED
 from ooc.blocks.formats.zarr.compressors import codec_metadata
 from ooc.blocks.formats.zarr.encoding import Encoding
 from ooc.blocks.io import durable, space
@@ -71,7 +71,7 @@ def test_random_layouts_read_back_in_other_libraries(seed, tmp_path):
     assert all(encoding.is_intact(path / key) for key in encoding.all_keys())
     if codec is None:
         assert sum((path / key).stat().st_size for key in encoding.all_keys()) == encoding.stored_bytes
-    if dtype != BFLOAT16:
+    if dtype not in BEYOND_NUMPY:
         np.testing.assert_array_equal(zarr.open_array(path)[...], values, strict=True)
         commit(tmp_path / "x.npy", "npy", encoding, values, chunks)
         np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), values, strict=True)

@@ -4,9 +4,11 @@ import json
 import os
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from safetensors import deserialize
 from safetensors.numpy import load_file, save_file
 
 import ooc
@@ -115,3 +117,50 @@ def test_refusals_leave_what_was_there(tmp_path):
     path.write_text("A year of notes")
     with pytest.raises(FileExistsError, match="not in the safetensors format"):
         ooc.save(path, {"x": x}, overwrite=True)
+
+
+def float8_file(path, label, values):
+    """Written by hand, since the library's NumPy side does not know these types."""
+    header = json.dumps({"w": {"dtype": label, "shape": values.shape, "data_offsets": [0, values.size]}})
+    path.write_bytes(len(header).to_bytes(8, "little") + header.encode() + values.tobytes())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("label", "dtype"),
+    [
+        ("F8_E4M3", jnp.float8_e4m3fn),
+        ("F8_E5M2", jnp.float8_e5m2),
+        ("F8_E4M3FNUZ", jnp.float8_e4m3fnuz),
+        ("F8_E5M2FNUZ", jnp.float8_e5m2fnuz),
+    ],
+)
+def test_every_float8_value_is_read_widened_and_saved(label, dtype, tmp_path):
+    values = np.arange(256, dtype=np.uint8).view(dtype).reshape(16, 16)
+    w = ooc.load(float8_file(tmp_path / "given.safetensors", label, values))["w"]
+    np.testing.assert_array_equal(w.astype(np.float32).compute(), values.astype(np.float32), strict=True)
+    stored = ooc.save(tmp_path / "w.zarr", {"w": w})
+    ooc.save(path := tmp_path / "again.safetensors", stored)
+    assert deserialize(path.read_bytes()) == [
+        ("w", {"dtype": label, "shape": [16, 16], "data": values.tobytes()})
+    ]
+    with pytest.raises(TypeError, match="cannot hold float8"):
+        w.store(tmp_path / "w.npy")
+
+
+def test_float8_weights_are_widened_in_the_kernel_that_uses_them(tmp_path):
+    values = -RNG.integers(1, 9, (150, 130)).astype(np.float32)
+    w = ooc.load(float8_file(tmp_path / "w.safetensors", "F8_E4M3", values.astype(jnp.float8_e4m3fn)))["w"]
+    x = RNG.integers(-2, 3, (3, 150)).astype(np.float32)
+
+    def layer(x, w):
+        narrow = jnp.dot(x.astype(w.dtype), w, preferred_element_type=np.float32)
+        # This type has no infinity to stand for the padding.
+        return x @ w.astype(np.float32), narrow, w.max(0).astype(np.float32)
+
+    found = ooc.jit(layer)(x, w)
+    plan = ooc.explain(found[0], memory="16kB")
+    assert (len(plan.stages), plan.spill_bytes) == (1, 0) and plan.bytes_read < 2 * values.size
+    expected = x @ values, x @ values, values.max(0)
+    for ours, theirs in zip(ooc.compute(*found, memory="16kB"), expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs, strict=True)

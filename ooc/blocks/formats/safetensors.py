@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ooc.blocks.dtypes import BFLOAT16
+from ooc.blocks.dtypes import BFLOAT16, FLOAT8
 from ooc.blocks.formats.collection import Collection, inside
 from ooc.blocks.formats.flat import FlatReader
 from ooc.blocks.io.limits import MAX_METADATA_BYTES, MalformedError, checked_shape, parse_json, read_json
@@ -17,6 +17,7 @@ from ooc.blocks.reader import Reader
 DTYPES = {
     "BOOL": np.dtype(bool),
     "BF16": BFLOAT16,
+    **dict(zip(("F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ"), FLOAT8, strict=True)),
     "C64": np.dtype("<c8"),
     **{f"F{8 * size}": np.dtype(f"<f{size}") for size in (2, 4, 8)},
     **{f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},

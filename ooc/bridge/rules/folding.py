@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from ooc import compat, graph
-from ooc.blocks.dtypes import is_inexact
+from ooc.blocks.dtypes import FLOAT8, is_inexact
 from ooc.bridge.equations import Equation, Rule, result_dtype
 from ooc.bridge.rules.pointwise import bind, each
 from ooc.graph import Node
@@ -36,8 +36,10 @@ def _dot_general(equation: Equation, a: Node, b: Node) -> Node:
     rows = [axis for axis in range(a.ndim) if axis not in shared.values()]
     result = [*a_batch, *rows, *(label for label in right if label >= a.ndim)]
     dtype = result_dtype(equation)
+    # JAX promotes float8 to no other type.
+    types = [np.dtype(np.float32) if given in FLOAT8 else given for given in (a.dtype, b.dtype, dtype)]
     with jax.numpy_dtype_promotion("standard"):
-        widest = functools.reduce(jnp.promote_types, (a.dtype, b.dtype, dtype))
+        widest = functools.reduce(jnp.promote_types, types)
     return cast(contract([a, b], [range(a.ndim), right], result, widest), dtype)
 
 

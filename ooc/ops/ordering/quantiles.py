@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ooc import graph
-from ooc.blocks.dtypes import BFLOAT16, is_inexact
+from ooc.blocks.dtypes import BEYOND_NUMPY, is_inexact
 from ooc.graph import Node
 from ooc.kernel import Map, Tile
 from ooc.ops.core import Operand, as_node, holds_nodes
@@ -140,7 +140,7 @@ def _fractions(name: str, full_scale: int, skip_nan: bool, summary: str) -> Any:
         if holds_nodes(q):
             raise TypeError(f"The q of {name} cannot be lazy. Pass q.compute().")
         # NumPy checks q, the method and the type, and says what type the result has.
-        sample = np.ones(2, np.float32 if x.dtype == BFLOAT16 else x.dtype)
+        sample = np.ones(2, np.float32 if x.dtype in BEYOND_NUMPY else x.dtype)
         dtype = np.asarray(getattr(np, name)(sample, q, method=method)).dtype
         kernel = Quantile(method, skip_nan, x.dtype if dtype == sample.dtype else dtype)
         return _quantiles(x, np.asarray(np.asarray(q, np.float64) / full_scale), axis, keepdims, kernel)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ooc import graph
-from ooc.blocks.dtypes import checked_dtype
+from ooc.blocks.dtypes import FLOAT8, checked_dtype
 from ooc.graph import Apply, Node
 from ooc.kernel import Fold, Tile
 from ooc.ops.core import Cast, cast
@@ -32,6 +32,8 @@ def contract(
         np.result_type(*(x.dtype for x in operands)) if dtype is None else dtype, "The product"
     )
     operands = [cast(x, wanted) for x in operands]
+    if wanted in FLOAT8:
+        return cast(contract(operands, labels, result, np.float32), wanted)
     narrow = [_before_widening(x) for x in operands]
     if all(x.dtype in BYTE_TYPES for x in narrow):
         operands = narrow

@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
-from ooc.blocks.dtypes import is_inexact
+from ooc.blocks.dtypes import FLOAT8, is_inexact
 from ooc.kernel import State, Tile
 from ooc.ops.reductions.folds import Reduction, as_result, elements, over_rows, row_by_row
 from ooc.work import Work
@@ -25,6 +26,8 @@ def worst(dtype: np.dtype, largest: bool) -> Any:
         return not largest
     if not is_inexact(dtype):
         return dtype.type(np.iinfo(dtype).min if largest else np.iinfo(dtype).max)
+    if dtype in FLOAT8 and not np.isinf(dtype.type(np.inf)):
+        return ml_dtypes.finfo(dtype).min if largest else ml_dtypes.finfo(dtype).max
     bound = -np.inf if largest else np.inf
     return dtype.type(complex(bound, bound) if dtype.kind == "c" else bound)
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ooc.blocks.boxes import Shape
-from ooc.blocks.dtypes import BFLOAT16
+from ooc.blocks.dtypes import BEYOND_NUMPY
 from ooc.blocks.formats.zarr.compressors import (
     DECOMPRESSORS,
     MissingCodecError,
@@ -179,14 +179,16 @@ def _check_v3_codecs(codecs: Sequence[Any]) -> None:
 
 
 def _one_chunk_metadata(codecs: list[Any], chunks: Shape, dtype: np.dtype, fill: Any) -> str:
-    if dtype == BFLOAT16:
-        fill = int(fill, 16) if str(fill).startswith("0x") else np.array(float(fill), dtype).view("u2").item()
+    if dtype in BEYOND_NUMPY:
+        bits = np.dtype(f"u{dtype.itemsize}")
+        fill = int(fill, 16) if str(fill).startswith("0x") else np.array(float(fill), dtype).view(bits).item()
+        dtype = bits
     return json.dumps(
         {
             "zarr_format": 3,
             "node_type": "array",
             "shape": chunks,
-            "data_type": "uint16" if dtype == BFLOAT16 else dtype.name,
+            "data_type": dtype.name,
             "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": chunks}},
             "chunk_key_encoding": {"name": "v2", "configuration": {"separator": "."}},
             "fill_value": fill,
