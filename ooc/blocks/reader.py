@@ -23,6 +23,8 @@ class Layout:
     latency: float = 0.0
     # False for values in memory or made on demand, which do not count as bytes read.
     stored: bool = True
+    # Whether a chunk that can be read in part is still read whole once in each job, for its checksum.
+    checked: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Reader(ABC):
     # turned on the device, which is many times faster than on the host.
     transposed: bool = False
     packing: Packing | None = None
+    # For a vector of positions that is known to ascend, the average step between them.
+    spacing: float | None = None
     # A warning that `ooc.open` logs, where the values may not be what the user takes them for.
     caveat: str | None = None
 

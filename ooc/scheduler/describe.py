@@ -27,6 +27,7 @@ def _row(number: int, stage: Stage) -> tuple[str, ...]:
     calls = [call for phase in program.phases for call in (*phase.stateful, *phase.calls)]
     work = _some(call.kernel.name for call in calls if not call.kernel.fuses)
     work = (work or ("elementwise" if calls else "copy")) + (", one triangle" if program.mirror else "")
+    work += ", after dealing rows to buckets" if stage.dealt_bytes else ""
     labels = [*tiling.order, *(x for x in range(len(program.sizes)) if x not in tiling.order)]
     task = [
         min(tiling.panel[x] * tiling.tile[x], program.sizes[x]) if x in program.parallel else program.sizes[x]

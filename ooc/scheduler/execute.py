@@ -19,6 +19,7 @@ from ooc.options import Options
 from ooc.scheduler import room
 from ooc.scheduler.executors.choice import executor_for
 from ooc.scheduler.plan import Plan
+from ooc.scheduler.reading.scattered import prepared
 from ooc.scheduler.runtime.buffers import ValueInMemory
 from ooc.scheduler.runtime.compiler import KERNELS
 from ooc.scheduler.runtime.out_of_memory import watching_device
@@ -118,11 +119,10 @@ class _Execution:
             self._saved_share = self._share()
         needs = stage.needs
         self.executor.await_writes(needs)
-        bound = stage.bound({slot: self._reader(slot) for slot in needs})
-        self.executor.run(
-            bound, [self._sink(slot) for slot in stage.slots], plan.machine, skip, partial, self
-        )
-        del bound
+        with prepared(stage.bound({slot: self._reader(slot) for slot in needs}), self._workspace) as ready:
+            sinks = [self._sink(slot) for slot in stage.slots]
+            self.executor.run(ready, sinks, plan.machine, skip, partial, self)
+        del ready, sinks
         if stage.tiling.parts > 1:
             # The next stage has no room for a copy of this one's states.
             self._await_checkpoint()

@@ -142,6 +142,8 @@ class Plan:
         """The most that spills hold on disk at one time."""
         changes = [0] * (len(self.stages) + 1)
         for number, stage in enumerate(self.stages):
+            changes[number] += stage.dealt_bytes
+            changes[number + 1] -= stage.dealt_bytes
             for value in (self.values[slot] for slot in stage.slots if slot >= self.output_count):
                 if chunk := value.destination.chunk:
                     nbytes = (

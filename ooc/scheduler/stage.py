@@ -69,10 +69,14 @@ class Stage:
     # How to arrive at its program again: `Draft.merges`, and the folded labels that got no loop.
     merges: tuple
     unsplit: tuple[int, ...]
+    # Of `bytes_written`, the rows of gathers that are dealt to temporary files before the first task.
+    dealt_bytes: int = 0
+    # What is read only for checksums.
+    checking_bytes: int = 0
 
     @property
     def bytes_read(self) -> int:
-        return sum(self.tiling.load_bytes)
+        return sum(self.tiling.load_bytes) + self.checking_bytes
 
     @functools.cached_property
     def counts(self) -> Shape:

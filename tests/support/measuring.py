@@ -2,9 +2,11 @@
 
 import contextlib
 import math
+from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import zarr
 
 import ooc
@@ -39,6 +41,22 @@ def bytes_read(monkeypatch):
         for reader in (ZarrReader, FlatReader):
             patch.setattr(reader, "read", counting(reader.read))
         yield sizes
+
+
+@contextlib.contextmanager
+def process_reads():
+    """Yields a function that gives the bytes that this process read within the context, by Linux's count."""
+
+    def count():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    if not Path("/proc/self/io").exists():
+        pytest.skip("reads /proc/self/io")
+    counts = [count()]
+    try:
+        yield lambda: counts[1] - counts[0]
+    finally:
+        counts.append(count())
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,9 @@ PIECE = 2**19
 _WRITTEN_PIECE = 2**20
 # Shorter rows are quicker to copy from a buffer than to hand to the system one by one.
 _LONG_ROW = 4096
+# A box with so few rows and bytes is read row by row, however short its gaps. That takes little time, and
+# a job in small tiles then reads no more than it needs.
+_FEW_ROWS, _SMALL_BOX = 128, 2**16
 
 
 def c_strides(shape: Sequence[int], itemsize: int) -> Shape:
@@ -25,6 +29,11 @@ def c_strides(shape: Sequence[int], itemsize: int) -> Shape:
 def view_of(array: np.ndarray, box: Box) -> np.ndarray:
     """`array[box]`, which for no axes at all would be a scalar rather than a view."""
     return array[box] if box else array
+
+
+def reads_through_gaps(rows: float, nbytes: Any, max_gap: int) -> Any:
+    """Whether a box of that many rows and bytes is read with its short gaps. Over a network any is."""
+    return (rows > _FEW_ROWS or max_gap > Blob.max_gap) | (nbytes >= _SMALL_BOX)
 
 
 def read_box(blob: Blob, offset: int, strides: Shape, box: Box, out: np.ndarray, spare: int = 0) -> None:
@@ -57,6 +66,9 @@ def _fill(blob: Blob, offset: int, strides: Shape, out: np.ndarray, room: int) -
         blob.read_into(offset, out)
         return
     stride, near = strides[0], max(gaps) <= blob.max_gap
+    if near and min(gaps) >= 0 and any(gaps):
+        runs = math.prod(out.shape[: out.ndim - next(i for i, gap in enumerate(gaps) if gap)])
+        near = reads_through_gaps(runs, out.nbytes, blob.max_gap)
     rows_per_read = min(len(out), (room - row_span) // max(stride, 1) + 1)
     if not any(gaps[:-1]) and out[:1].flags.c_contiguous and gaps[-1] >= 0:
         scatter = gaps[-1] == 0 and row_span >= _LONG_ROW >= blob.max_gap

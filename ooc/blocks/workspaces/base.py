@@ -1,11 +1,14 @@
 """Where a running job keeps its spills and its place."""
 
+import tempfile
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import IO
 
 import numpy as np
 
 from ooc.blocks.boxes import Shape
+from ooc.blocks.io import durable
 from ooc.blocks.sink import Sink
 
 
@@ -28,6 +31,15 @@ class Workspace(ABC):
     def drop(self, name: str) -> None:
         """Free a spill that nothing will read again, if it exists."""
 
+    @abstractmethod
+    def temporary_file(self) -> IO[bytes]:
+        """An empty local file with no name, beside the spills. It is gone once closed, or after a kill."""
+
     def save(self, checkpoint: Checkpoint) -> None:
         """Record `checkpoint` durably. All that it covers has been synced. Only resumable plans call this."""
         raise NotImplementedError(f"{type(self).__name__} keeps no checkpoints.")
+
+
+def temporary_file_in(folder: str) -> IO[bytes]:
+    durable.make_folders(folder)
+    return tempfile.TemporaryFile(dir=folder, buffering=0)

@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ooc.blocks.sink import Sink
 from ooc.blocks.transactions.locks import LockedFolder
 from ooc.blocks.transactions.targets import Target
 from ooc.blocks.workspaces import checkpoints, cleaning
-from ooc.blocks.workspaces.base import Checkpoint, Workspace
+from ooc.blocks.workspaces.base import Checkpoint, Workspace, temporary_file_in
 from ooc.errors import CorruptDataError
 
 # What a checkpoint that passes its checksum, but was not written by this code, could raise.
@@ -116,6 +116,9 @@ class Journal(Workspace):
                 sink.create()
                 self._spills[name] = sink
             return self._spills[name]
+
+    def temporary_file(self) -> IO[bytes]:
+        return temporary_file_in(self._find_scratch())
 
     def drop(self, name: str) -> None:
         """The last checkpoint must not need it."""

@@ -6,7 +6,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from ooc.blocks.sink import Sink
 from ooc.blocks.transactions.bucket_target import writable
 from ooc.blocks.transactions.locks import LockedFolder
 from ooc.blocks.workspaces import cleaning
-from ooc.blocks.workspaces.base import Workspace
+from ooc.blocks.workspaces.base import Workspace, temporary_file_in
 
 
 class _Lifetime:
@@ -136,6 +136,9 @@ class Scratch(Workspace):
         sink = ZarrSink(path, encoding, side=path, lasting=False)
         sink.create()
         return _SpillSink(sink, lifetime)
+
+    def temporary_file(self) -> IO[bytes]:
+        return temporary_file_in(self.folder if self._remote is None else space.default_scratch())
 
     def drop(self, name: str) -> None:
         if lifetime := self._lifetimes.pop(name, None):

@@ -15,6 +15,8 @@ from ooc.scheduler.fusion.phases import into_program
 from ooc.scheduler.fusion.pushdown import Limits
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination, Output, Plan, Value
+from ooc.scheduler.planning.checksum_reads import ChecksumReads
+from ooc.scheduler.planning.gathers import prepare_gathers, with_preparation
 from ooc.scheduler.planning.refusal import DoesNotFitError
 from ooc.scheduler.planning.tile_costs import Problem
 from ooc.scheduler.reading.costs import profile
@@ -45,6 +47,7 @@ class PlanBuilder:
         self._earlier_results: dict[Node, Node] = {}
         self._values: dict[int, Value] = {}
         self._stages: list[Stage] = []
+        self._checksums = ChecksumReads()
         self._peak = self.returned_bytes
 
     @property
@@ -68,7 +71,8 @@ class PlanBuilder:
             for r, destination in zip(draft.results, destinations, strict=True)
         )
         left = replace(self.machine, memory=(self.machine.memory - self._reserved) // self.machine.sharers)
-        return Problem(program, tuple(map(profile, inputs)), written_to, left, self.resumable), inputs
+        problem = Problem(program, tuple(map(profile, inputs)), written_to, left, self.resumable)
+        return prepare_gathers(problem, inputs)
 
     def add(
         self,
@@ -94,8 +98,10 @@ class PlanBuilder:
             merges=draft.merges,
             unsplit=tuple(sorted(unsplit)),
         )
+        stage = with_preparation(stage, self.machine.rates)
+        stage = replace(stage, checking_bytes=self._checksums.extra_bytes(stage, problem))
         self._stages.append(stage)
-        self._peak = max(self._peak, self._reserved + tiling.memory * self.machine.sharers)
+        self._peak = max(self._peak, self._reserved + stage.tiling.memory * self.machine.sharers)
         self._in_memory = {slot for slot in self._in_memory if self._values[slot].last_stage > number}
 
     def plan(self, pushdown: Limits) -> Plan:
@@ -120,5 +126,6 @@ def _earlier_result(slot: int, value: Value) -> Node:
     else:
         chunk = destination.chunk or value.shape
         workspace = 3 * math.prod(chunk) * value.dtype.itemsize * destination.compressed
-        layout = Layout(chunk, destination.compressed, workspace, stored=destination.stored)
+        checked = destination.chunk is not None and not destination.compressed
+        layout = Layout(chunk, destination.compressed, workspace, stored=destination.stored, checked=checked)
     return graph.source(EarlierResult(slot, value.shape, value.dtype, layout))

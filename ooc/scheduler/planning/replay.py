@@ -15,7 +15,7 @@ from dataclasses import replace
 from ooc import graph
 from ooc.graph import Gather, Node, Source
 from ooc.scheduler.plan import Plan
-from ooc.scheduler.reading.costs import known_spacing
+from ooc.scheduler.reading.spacing import known_spacing
 from ooc.scheduler.stage import StandIn
 
 # A stage's plan takes some 20 kB. A loop of jobs has a few kinds, and a model a few hundred stages.

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+import operator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,17 +13,17 @@ import numpy as np
 from ooc import graph
 from ooc.blocks.boxes import Shape, ceil_div
 from ooc.blocks.io.blobs import Blob, RemoteBlob
-from ooc.blocks.memory import MemoryReader
+from ooc.blocks.io.strided import reads_through_gaps
 from ooc.blocks.reader import Layout
 from ooc.graph import Concat, Gather, Node, Reshape, Slice, Source, View
 from ooc.scheduler.rates import Rates
-from ooc.scheduler.reading.fetch import GAP_BYTES, SHORT_RUN, grid
+from ooc.scheduler.reading.fetch import SHORT_RUN, grid
+from ooc.scheduler.reading.selecting import longest_gap
+from ooc.scheduler.reading.spacing import known_spacing
 from ooc.work import Work
 
 # Positions are int64, and sorting and splitting them takes several copies.
 _BYTES_PER_POSITION = 56
-# Gaps count only for tiles of this size or more. Reading a smaller one is all overhead, whatever its bytes.
-_TILE_WITH_GAPS = 2**16
 # The pattern in which tiles cut chunks is worked out for this many of either, which stand for the rest.
 _MOST_PIECES = 1024
 
@@ -49,6 +50,16 @@ class Cost(NamedTuple):
     stored_bytes: float
     # Temporaries while one tile is read.
     workspace: int
+    # Of the chunks that are read whole for their checksums when a job first meets them: all their bytes, and
+    # those that `stored_bytes` leaves out.
+    checked_bytes: float = 0
+    checking_bytes: float = 0
+
+    def times(self, scale: float) -> Cost:
+        return Cost(*(n if name == "workspace" else n * scale for name, n in self._asdict().items()))
+
+    def plus(self, other: Cost) -> Cost:
+        return Cost(*map(operator.add, self, other))
 
 
 class _Span(NamedTuple):
@@ -59,13 +70,16 @@ class _Span(NamedTuple):
     step: float = 1
     # None if unknown.
     start: int | None = 0
+    # Whether the steps vary at random.
+    scattered: bool = False
 
 
 def profile(node: Node) -> Profile:
     head = type(node), node.shape, node.dtype.itemsize, grid(node)
     if isinstance(node, Source):
         layout = node.reader.layout
-        return Profile(*head, (layout,), (), layout.latency > 0, layout.workspace)
+        per_byte = node.reader.packing.per_byte if node.reader.packing else 1
+        return Profile(*head, (layout, per_byte), (), layout.latency > 0, layout.workspace)
     operands: tuple[Node, ...] = node.operands
     if isinstance(node, Concat):
         operands, shares = _typical_parts(node)
@@ -91,15 +105,6 @@ def _typical_parts(node: Concat) -> tuple[tuple[Node, ...], tuple[float, ...]]:
     return tuple(shares), tuple(shares.values())
 
 
-def known_spacing(positions: Node) -> float | None:
-    """The average step between positions, if they are in memory and ascend."""
-    if isinstance(positions, Source) and isinstance(positions.reader, MemoryReader):
-        sample = positions.reader.array[:: ceil_div(positions.size, 4096)].astype(np.int64)
-        if sample[0] >= 0 and (sample[1:] >= sample[:-1]).all():
-            return max(float(sample[-1] - sample[0]) / max(positions.size - 1, 1), 1)
-    return None
-
-
 @functools.lru_cache(maxsize=1024)
 def read_cost(x: Profile, tile: Shape, rates: Rates) -> Cost:
     if 0 in x.shape:
@@ -110,6 +115,8 @@ def read_cost(x: Profile, tile: Shape, rates: Rates) -> Cost:
 def _cost(rates: Rates, x: Profile, spans: list[_Span]) -> Cost:
     tile_bytes = math.prod(span.tile for span in spans) * x.itemsize
     if x.kind is Source:
+        if x.details[1] > 1:
+            return _packed_cost(rates, x, spans, tile_bytes)
         return _source_cost(rates, x.details[0], x.shape, x.itemsize, spans)
     inner = x.operands[0]
     if x.kind is Slice:
@@ -119,49 +126,57 @@ def _cost(rates: Rates, x: Profile, spans: list[_Span]) -> Cost:
                 s.tile,
                 s.step * abs(r.step),
                 r.start + s.start if r.step == 1 and s.start is not None else None,
+                s.scattered,
             )
             for s, r in zip(spans, x.details[0], strict=True)
         ]
         return _cost(rates, inner, moved)
     if x.kind is View:
         axes = x.details[0]
-        seconds, stored, workspace = _cost(
-            rates, inner, [_Span(1, 1) if axis is None else spans[axis] for axis in axes]
-        )
+        cost = _cost(rates, inner, [_Span(1, 1) if axis is None else spans[axis] for axis in axes])
         repeats = math.prod(ceil_div(s.total, s.tile) for axis, s in enumerate(spans) if axis not in axes)
         # A transposing copy is about four times as slow as a plain one.
         copying = rates.seconds(Work(copied_bytes=4 * math.prod(s.total for s in spans) * x.itemsize))
-        return Cost(seconds * repeats + copying, stored * repeats, workspace + tile_bytes)
+        return _repeated(cost, repeats).plus(Cost(copying, 0, tile_bytes))
     axis = x.details[0]
     span = spans[axis]
     if x.kind is Gather:
         spacing, length = x.details[1], inner.shape[axis]
         step = spacing * span.step if spacing else max(length / span.tile, 1.01)
-        values = _cost(
-            rates, inner, [*spans[:axis], _Span(span.total, span.tile, step, None), *spans[axis + 1 :]]
-        )
-        positions = _cost(rates, x.operands[1], [span])
+        own = _Span(span.total, span.tile, step, None, scattered=True)
+        values = _cost(rates, inner, [*spans[:axis], own, *spans[axis + 1 :]])
         repeats = math.prod(ceil_div(s.total, s.tile) for s in spans) // ceil_div(span.total, span.tile)
-        return Cost(
-            values.seconds + repeats * positions.seconds,
-            values.stored_bytes + repeats * positions.stored_bytes,
-            values.workspace + positions.workspace + 2 * tile_bytes + _BYTES_PER_POSITION * span.tile,
-        )
+        positions = _repeated(_cost(rates, x.operands[1], [span]), repeats)
+        return values.plus(positions).plus(Cost(0, 0, 2 * tile_bytes + _BYTES_PER_POSITION * span.tile))
     if x.kind is Concat:
         costs = []
         for part, share in zip(x.operands, x.details[1], strict=True):
             total = min(span.total, max(int(part.shape[axis] / span.step), 1))
             start = 0 if span.start == 0 and (total % span.tile == 0 or span.tile % total == 0) else None
-            own = _Span(total, min(span.tile, total), span.step, start)
-            costs.append(
-                (share * span.total / total, _cost(rates, part, [*spans[:axis], own, *spans[axis + 1 :]]))
-            )
-        seconds = sum(scale * cost.seconds for scale, cost in costs)
-        stored = sum(scale * cost.stored_bytes for scale, cost in costs)
-        workspace = max(cost.workspace for _, cost in costs) + tile_bytes
-        return Cost(seconds, stored, workspace + (span.step != 1) * _BYTES_PER_POSITION * span.tile)
+            own = _Span(total, min(span.tile, total), span.step, start, span.scattered)
+            cost = _cost(rates, part, [*spans[:axis], own, *spans[axis + 1 :]])
+            costs.append(cost.times(share * span.total / total))
+        workspace = max(cost.workspace for cost in costs) + tile_bytes
+        workspace += (span.step != 1) * _BYTES_PER_POSITION * span.tile
+        return functools.reduce(Cost.plus, costs)._replace(workspace=workspace)
     assert x.kind is Reshape
     return _reshape_cost(rates, x, spans, tile_bytes)
+
+
+def _repeated(cost: Cost, repeats: int) -> Cost:
+    return cost._replace(seconds=cost.seconds * repeats, stored_bytes=cost.stored_bytes * repeats)
+
+
+def _packed_cost(rates: Rates, x: Profile, spans: list[_Span], tile_bytes: int) -> Cost:
+    """Of a source with several elements to a byte, when it is unpacked on the host."""
+    (layout, per_byte), last = x.details, spans[-1]
+    shape = (*x.shape[:-1], ceil_div(x.shape[-1], per_byte))
+    sharing = max(per_byte / last.step, 1)
+    total, tile = (math.ceil(n / sharing) for n in (last.total, last.tile))
+    own = _Span(total, tile, max(last.step / per_byte, 1), None, last.scattered)
+    cost = _source_cost(rates, replace(layout, chunk=shape), shape, 1, [*spans[:-1], own])
+    unpacking = rates.seconds(Work(picked_elements=math.prod(span.total for span in spans)))
+    return cost.plus(Cost(unpacking, 0, 2 * tile_bytes + (last.step != 1) * _BYTES_PER_POSITION * last.tile))
 
 
 def _reshape_cost(rates: Rates, x: Profile, spans: list[_Span], tile_bytes: int) -> Cost:
@@ -187,12 +202,12 @@ def _reshape_cost(rates: Rates, x: Profile, spans: list[_Span], tile_bytes: int)
             source.insert(0, _Span(size, max(min(left, size), 1), 1, 0 if aligned else None))
             left //= size
         share = total / math.prod(old)
-    seconds, stored, workspace = _cost(rates, inner, [*spans[:axis], *source, *spans[axis + produced :]])
+    cost = _cost(rates, inner, [*spans[:axis], *source, *spans[axis + produced :]]).times(share)
     if by_positions:
-        workspace += 2 * tile_bytes + (_BYTES_PER_POSITION + 24 * consumed) * tile
         tiles = math.prod(s.total for s in spans) / (tile_bytes / x.itemsize)
-        seconds += rates.seconds(Work(located_elements=tiles * tile)) / share
-    return Cost(seconds * share, stored * share, workspace + tile_bytes)
+        locating = rates.seconds(Work(located_elements=tiles * tile))
+        cost = cost.plus(Cost(locating, 0, 2 * tile_bytes + (_BYTES_PER_POSITION + 24 * consumed) * tile))
+    return cost.plus(Cost(0, 0, tile_bytes))
 
 
 def _overlaps(span: _Span, chunk: int, size: int) -> tuple[float, float]:
@@ -208,6 +223,18 @@ def _overlaps(span: _Span, chunk: int, size: int) -> tuple[float, float]:
     return met, met * size / chunks
 
 
+def _boxes(span: _Span, pieces: float, chunk: int, gap: int) -> tuple[float, float]:
+    """How many boxes cover one axis, if gaps up to `gap` are read through, and their length in all."""
+    between, apart = max(span.total - pieces, 0), min(span.step, chunk * pieces / span.total) - 1
+    if apart <= 0:
+        return pieces, min(span.total, chunk * pieces)
+    if not span.scattered:
+        return (pieces, span.total + between * apart) if apart <= gap else (span.total, span.total)
+    # Random gaps have a geometric distribution.
+    too_long = (apart / (apart + 1)) ** (gap + 1)
+    return pieces + between * too_long, span.total + between * (apart - too_long * (gap + 1 + apart))
+
+
 def _source_cost(rates: Rates, layout: Layout, shape: Shape, itemsize: int, spans: list[_Span]) -> Cost:
     selected = math.prod(span.total for span in spans) * itemsize
     tile_bytes = math.prod(span.tile for span in spans) * itemsize
@@ -216,54 +243,67 @@ def _source_cost(rates: Rates, layout: Layout, shape: Shape, itemsize: int, span
     picking = rates.seconds(Work(picked_elements=selected / itemsize)) if listed else 0
     overlaps = [_overlaps(*axis) for axis in zip(spans, layout.chunk, shape, strict=True)]
     pieces = math.prod(count for count, _ in overlaps)
-
-    # Walk outwards from the last axis, through gaps while they are short, to find the unbroken runs.
-    run, stride, covered, runs, broken = float(itemsize), itemsize, float(itemsize), 1.0, False
-    for span, chunk, (count, _) in reversed(list(zip(spans, layout.chunk, overlaps, strict=True))):
-        length = span.total / count
-        if not broken and span.step * stride - run <= (GAP_BYTES if span.step != 1 else 0):
-            run += (min(length, chunk / span.step) - 1) * span.step * stride if length > 1 else 0
-            covered *= span.total * (min(span.step, chunk / length) if length > 1 else 1)
-        else:
-            broken, runs, covered = True, runs * length, covered * span.total
-        stride *= chunk
+    boxes = [
+        (count, span.total)
+        if span.step == 1
+        else _boxes(span, count, chunk, longest_gap(layout, i, itemsize))
+        for i, (span, chunk, (count, _)) in enumerate(zip(spans, layout.chunk, overlaps, strict=True))
+    ]
+    calls, covered = math.prod(n for n, _ in boxes), math.prod(length for _, length in boxes) * itemsize
+    sides = [length / n for n, length in boxes]
+    # A box is one unbroken run for each position along the axes before the last that it does not span.
+    partial = max((axis for axis, side in enumerate(sides) if side < layout.chunk[axis]), default=0)
+    runs = math.prod(sides[:partial])
 
     if not layout.stored and not layout.indivisible:
-        seconds = rates.seconds(Work(copied_bytes=selected, copied_pieces=pieces, copied_rows=pieces * runs))
+        seconds = rates.seconds(Work(copied_bytes=selected, copied_pieces=pieces, copied_rows=calls * runs))
         return Cost(seconds + picking, 0, workspace + layout.workspace)
-    chunk_bytes = math.prod(elements for _, elements in overlaps) * itemsize
-    seconds = rates.seconds(Work(chunk_reads=pieces)) + pieces * layout.latency / rates.remote_requests
+    chunk_bytes, checked, checking = math.prod(elements for _, elements in overlaps) * itemsize, 0.0, 0.0
+    calls = pieces if layout.indivisible else calls
+    seconds = rates.seconds(Work(chunk_reads=calls)) + pieces * layout.latency / rates.remote_requests
     if layout.indivisible:
         covered = chunk_bytes
         seconds += rates.seconds(Work(read_bytes=covered, decoded_bytes=covered))
         workspace += math.prod(layout.chunk) * itemsize if listed else 0
     else:
         # Where the runs are short, a reader takes the gaps between them too, and copies the runs out.
-        by_runs = rates.seconds(Work(requests=pieces * runs, read_bytes=covered))
+        by_runs = rates.seconds(Work(requests=calls * runs, read_bytes=covered))
         seconds += min(
-            by_runs + pieces * runs * layout.latency, rates.seconds(Work(read_bytes=1.1 * chunk_bytes))
+            by_runs + calls * runs * layout.latency, rates.seconds(Work(read_bytes=1.1 * chunk_bytes))
         )
-        covered *= _with_gaps(layout, itemsize, spans)
+        covered *= _with_gaps(layout, itemsize, spans, sides)
+        if layout.checked:
+            met = math.prod(map(_chunks_met, spans, layout.chunk, shape))
+            checked = met * math.prod(layout.chunk) * itemsize
+            # The first box of each chunk is taken from the pass that checks it.
+            checking = max(checked - covered * min(met / calls, 1), 0)
     # Readers may stage a strided piece in a buffer of the tile's size.
-    staged = 0 if runs <= 1 and pieces == math.prod(ceil_div(s.total, s.tile) for s in spans) else tile_bytes
-    return Cost(seconds + picking, covered if layout.stored else 0, workspace + layout.workspace + staged)
+    plain = runs <= 1 and calls == math.prod(ceil_div(s.total, s.tile) for s in spans)
+    workspace += layout.workspace + (0 if plain else tile_bytes)
+    return Cost(seconds + picking, covered if layout.stored else 0, workspace, checked, checking)
 
 
-def _with_gaps(layout: Layout, itemsize: int, spans: list[_Span]) -> float:
-    """Bytes read for each byte wanted, where a reader takes the short gaps between a tile's rows too.
+def _chunks_met(span: _Span, chunk: int, size: int) -> float:
+    """How many different chunks all tiles together meet along one axis."""
+    return _overlaps(span._replace(tile=span.total), chunk, size)[0]
+
+
+def _with_gaps(layout: Layout, itemsize: int, spans: list[_Span], sides: list[float]) -> float:
+    """Bytes read for each byte of a box of `sides`, where a reader takes the short gaps between its rows too.
 
     The first 1100 columns of a file with 2048 float32 to a row leave gaps of 3792 bytes, so all is read.
     """
-    if math.prod(span.tile for span in spans) * itemsize < _TILE_WITH_GAPS:
-        return 1
     stride, max_gap = itemsize, (RemoteBlob if layout.latency else Blob).max_gap
     for axis in range(len(spans) - 1, 0, -1):
-        span, outer, chunk = spans[axis], spans[axis - 1], layout.chunk[axis]
-        if span.step != 1 or outer.step != 1 or (rows := min(outer.tile, layout.chunk[axis - 1])) == 1:
-            return 1
-        start, total = span.start or 0, min(span.total, _MOST_PIECES * min(span.tile, chunk))
-        edges = np.union1d([*range(0, total, span.tile), total], range(-start % chunk or chunk, total, chunk))
-        if (gaps := chunk - np.diff(edges)).any():
-            return 1 + float(gaps[gaps * stride <= max_gap].sum()) / total * (rows - 1) / rows
+        span, chunk, rows = spans[axis], layout.chunk[axis], math.prod(sides[:axis])
+        if span.step == 1:
+            start, total = span.start or 0, min(span.total, _MOST_PIECES * min(span.tile, chunk))
+            starts = np.union1d(range(0, total, span.tile), range(-start % chunk or chunk, total, chunk))
+            lengths = np.diff(starts, append=total)
+        else:
+            lengths = np.array([sides[axis]])
+        if (gaps := chunk - lengths).any():
+            through = (gaps * stride <= max_gap) & reads_through_gaps(rows, rows * lengths * stride, max_gap)
+            return 1 + float(gaps[through].sum() / lengths.sum()) * (sides[axis - 1] - 1) / sides[axis - 1]
         stride *= chunk
     return 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -10,26 +9,19 @@ import numpy as np
 
 from ooc import graph
 from ooc.blocks.boxes import Shape
-from ooc.blocks.memory import CheckedIotaReader, IotaReader, MemoryReader
-from ooc.blocks.reader import Reader
+from ooc.blocks.memory import CheckedIotaReader
 from ooc.graph import Concat, Gather, Node, Reshape, Slice, Source, View
+from ooc.scheduler.reading.selecting import SMALL_BUFFER, Index, along, as_array, is_run, read_selection
 
-# The positions wanted along one axis. Axes are selected independently of each other.
-Index = range | np.ndarray
-
-# Reading through a gap this long takes about as long as one more request (benchmark: npy).
-GAP_BYTES = 32768
 # Shorter runs of a reshape are located by their positions, all at once.
 SHORT_RUN = 2048
-# A buffer this small is always allowed, so that a few scattered elements take few requests.
-_SMALL_BUFFER = 2**18
 
 
 def fetch(node: Node, index: Sequence[Index], out: np.ndarray) -> None:
     if out.size == 0:
         return
     if isinstance(node, Source):
-        _from_source(node.reader, list(index), out)
+        read_selection(node.reader, list(index), out)
     elif isinstance(node, Slice):
         inner = [
             graph.subrange(r, i) if isinstance(i, range) else r.start + i * r.step
@@ -39,7 +31,7 @@ def fetch(node: Node, index: Sequence[Index], out: np.ndarray) -> None:
     elif isinstance(node, View):
         _from_view(node, index, out)
     elif isinstance(node, Gather):
-        fetch(node.operands[0], _with(index, node.axis, _positions(node, index[node.axis])), out)
+        fetch(node.operands[0], _with(index, node.axis, checked_positions(node, index[node.axis])), out)
     elif isinstance(node, Concat):
         _from_concat(node, index, out)
     else:
@@ -74,23 +66,7 @@ def _with(index: Sequence[Index], axis: int, positions: Index) -> list[Index]:
     return [*index[:axis], positions, *index[axis + 1 :]]
 
 
-def _along(axis: int, part: slice | np.ndarray | int) -> tuple:
-    return (*[slice(None)] * axis, part, ...)
-
-
-def _as_array(positions: Index) -> np.ndarray:
-    return (
-        np.arange(positions.start, positions.stop, positions.step)
-        if isinstance(positions, range)
-        else positions
-    )
-
-
-def _is_run(positions: Index) -> bool:
-    return isinstance(positions, range) and (positions.step == 1 or len(positions) == 1)
-
-
-def _positions(node: Gather, wanted: Index) -> np.ndarray:
+def checked_positions(node: Gather, wanted: Index) -> np.ndarray:
     positions = fetched(node.operands[1], [wanted])
     length = node.operands[0].shape[node.axis]
     for extreme in (int(positions.min()), int(positions.max())):
@@ -115,14 +91,14 @@ def _from_concat(node: Concat, index: Sequence[Index], out: np.ndarray) -> None:
     axis, wanted = node.axis, index[node.axis]
     starts = np.cumsum([0, *(part.shape[axis] for part in node.operands)])
     pieces: list[tuple[int, Index, slice | np.ndarray]] = []
-    if _is_run(wanted):
+    if is_run(wanted):
         low, high = wanted[0], wanted[-1] + 1
         for i in range(np.searchsorted(starts, low, "right") - 1, np.searchsorted(starts, high)):
             start = int(starts[i])
             a, b = max(low, start), min(high, int(starts[i + 1]))
             pieces.append((i, range(a - start, b - start), slice(a - low, b - low)))
     else:
-        positions = _as_array(wanted)
+        positions = as_array(wanted)
         owners = np.searchsorted(starts, positions, "right") - 1
         for members in _groups(owners):
             i = owners[members[0]]
@@ -137,9 +113,9 @@ def _from_concat(node: Concat, index: Sequence[Index], out: np.ndarray) -> None:
     for i, own, place in pieces:
         part = node.operands[i]
         if part.dtype == out.dtype and isinstance(place, slice):
-            fetch(part, _with(index, axis, own), out[_along(axis, place)])
+            fetch(part, _with(index, axis, own), out[along(axis, place)])
         else:
-            out[_along(axis, place)] = fetched(part, _with(index, axis, own))
+            out[along(axis, place)] = fetched(part, _with(index, axis, own))
 
 
 def _groups(keys: np.ndarray) -> list[np.ndarray]:
@@ -160,19 +136,19 @@ def _from_reshape(node: Reshape, index: Sequence[Index], out: np.ndarray) -> Non
 
     # The selection is runs of `length` consecutive elements, one for each position of `leading` axes.
     leading, length, offset = len(regrouped), 1, 0
-    while leading and _is_run(regrouped[leading - 1]) and length == math.prod(new[leading:]):
+    while leading and is_run(regrouped[leading - 1]) and length == math.prod(new[leading:]):
         leading -= 1
         offset, length = regrouped[leading][0] * length, len(regrouped[leading]) * length
     starts = np.full(1, offset)
     for i in range(leading):
-        starts = np.add.outer(starts, _as_array(regrouped[i]) * math.prod(new[i + 1 :])).ravel()
+        starts = np.add.outer(starts, as_array(regrouped[i]) * math.prod(new[i + 1 :])).ravel()
 
     if len(starts) == 1 or (length > 1 and out.size // len(starts) >= SHORT_RUN):
         done = 0
         for start in starts.tolist():
             for box in _boxes_of_run(start, start + length, old):
                 shape = tuple(map(len, box))
-                piece = flat[_along(axis, slice(done, done := done + math.prod(shape)))]
+                piece = flat[along(axis, slice(done, done := done + math.prod(shape)))]
                 fetch(
                     x, [*before, *box, *after], piece.reshape((*out.shape[:axis], *shape, *out.shape[stop:]))
                 )
@@ -209,87 +185,15 @@ def _from_points(
     axis, count = len(before), len(points[0])
     chunks = grid(x)[axis : axis + len(points)]
     owner = np.zeros(count, np.int64)
-    for along, chunk, size in zip(points, chunks, x.shape[axis:], strict=False):
-        owner = owner * (size // chunk + 1) + along // chunk
+    for line, chunk, size in zip(points, chunks, x.shape[axis:], strict=False):
+        owner = owner * (size // chunk + 1) + line // chunk
     batches = [members[np.argsort(points[0][members], kind="stable")] for members in _groups(owner)]
     while batches:
         members = batches.pop()
-        distinct = [np.unique(along[members], return_inverse=True) for along in points]
-        if math.prod(len(values) for values, _ in distinct) > max(count, _SMALL_BUFFER * count // out.nbytes):
+        distinct = [np.unique(line[members], return_inverse=True) for line in points]
+        if math.prod(len(values) for values, _ in distinct) > max(count, SMALL_BUFFER * count // out.nbytes):
             batches += np.array_split(members, 2)
             continue
         block = fetched(x, [*before, *(values for values, _ in distinct), *after])
         key: tuple = (*[slice(None)] * axis, *(inverse for _, inverse in distinct))
-        out[_along(axis, members)] = block[key]
-
-
-def _from_source(reader: Reader, index: list[Index], out: np.ndarray) -> None:
-    if all(map(_is_run, index)):
-        reader.read(tuple(slice(i[0], i[-1] + 1) for i in index), out)
-        return
-    if isinstance(reader, IotaReader):
-        out[...] = _as_array(index[0])
-        return
-    for axis, positions in enumerate(index):
-        if isinstance(positions, range) and positions.step < 0:
-            index[axis], out = positions[::-1], np.flip(out, axis)
-    if isinstance(reader, MemoryReader):
-        out[...] = _picked(reader.array, index)
-        return
-    ascending = [i if isinstance(i, range) or (i[1:] > i[:-1]).all() else np.unique(i) for i in index]
-    if any(a is not b for a, b in zip(ascending, index, strict=True)):
-        values = np.empty(tuple(map(len, ascending)), out.dtype)
-        _from_source(reader, ascending, values)
-        places = [
-            range(len(b)) if a is b else np.searchsorted(a, b) for a, b in zip(ascending, index, strict=True)
-        ]
-        out[...] = _picked(values, places)
-        return
-    stretch = max(_SMALL_BUFFER / out.nbytes, 1) ** (1 / max(sum(not _is_run(i) for i in index), 1))
-    for pieces in itertools.product(*(_segments(reader, axis, i, stretch) for axis, i in enumerate(index))):
-        box = tuple(slice(int(own[0]), int(own[-1]) + 1) for own, _ in pieces)
-        target = out[tuple(place for _, place in pieces)]
-        shape = tuple(side.stop - side.start for side in box)
-        if shape == target.shape:
-            reader.read(box, target)
-        else:
-            values = np.empty(shape, out.dtype)
-            reader.read(box, values)
-            inside = [
-                range(n) if len(own) == n else _as_array(own) - own[0]
-                for (own, _), n in zip(pieces, shape, strict=True)
-            ]
-            target[...] = _picked(values, inside)
-
-
-def _picked(values: np.ndarray, index: Sequence[Index]) -> np.ndarray:
-    """`values` at `index`, whose ranges ascend, with no temporary larger than the result."""
-    values = values[
-        tuple(slice(i.start, i.stop, i.step) if isinstance(i, range) else slice(None) for i in index)
-    ]
-    listed = [axis for axis, i in enumerate(index) if not isinstance(i, range)]
-    if len(listed) > 1:
-        return values[
-            np.ix_(*(index[a] if a in listed else np.arange(n) for a, n in enumerate(values.shape)))
-        ]
-    if listed and values.flags.c_contiguous:
-        return values.take(index[listed[0]], listed[0])
-    # `take` would first copy all of a strided array.
-    return values[_along(listed[0], _as_array(index[listed[0]]))] if listed else values
-
-
-def _segments(reader: Reader, axis: int, wanted: Index, stretch: float) -> list[tuple[Index, slice]]:
-    """Ascending positions in groups whose whole span is worth reading, each with its place in the result."""
-    layout = reader.layout
-    if _is_run(wanted) and not layout.indivisible:
-        return [(wanted, slice(None))]
-    positions = _as_array(wanted)
-    breaks = np.diff(positions // layout.chunk[axis]) != 0
-    if not layout.indivisible:
-        stride = math.prod(layout.chunk[axis + 1 :]) * reader.dtype.itemsize
-        gap = GAP_BYTES * (64 if layout.latency else 1)
-        breaks |= (np.diff(positions) - 1) * stride > gap
-        # No span is more than `stretch` times the selection, which bounds its buffer.
-        breaks |= np.diff((positions - positions[0]) // int(len(positions) * stretch)) != 0
-    edges = [0, *(np.flatnonzero(breaks) + 1).tolist(), len(positions)]
-    return [(positions[a:b], slice(a, b)) for a, b in itertools.pairwise(edges)]
+        out[along(axis, members)] = block[key]

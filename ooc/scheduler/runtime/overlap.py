@@ -22,6 +22,7 @@ from ooc.graph import Node, Source
 from ooc.scheduler import room
 from ooc.scheduler.plan import Plan
 from ooc.scheduler.reading.costs import profile, read_cost
+from ooc.scheduler.reading.scattered import prepares
 from ooc.scheduler.runtime import platforms
 from ooc.scheduler.runtime.prefetch import Feed, Prefetcher
 from ooc.scheduler.runtime.stage_kernels import StageKernels
@@ -150,6 +151,9 @@ class Overlap:
     def _read_first_tiles(self, later: int) -> bool:
         """Whether there was room for all that can be read yet."""
         stage, now = self._plan.stages[later], self._number
+        if prepares(stage):
+            # Its tiles come from what is prepared, which also takes the memory that they would wait in.
+            return False
         if not any(stage.tiling.load_bytes):
             return True
         if later not in self._coming:

@@ -5,6 +5,7 @@ import hashlib
 import math
 import operator
 import os
+import threading
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -30,6 +31,8 @@ from ooc.errors import CorruptDataError
 _ONE_REQUEST_BYTES = 2**25
 # The record of checked chunks grows by this many bits at a time, so a few reads of a vast array need little.
 _PAGE_BITS = 4096
+# Chunks share this many locks. A prime, so that the chunks of a column do not all get the same.
+_TURNS = 61
 MISSING_ADVICE = (
     "ooc wrote every chunk, so restore what is missing or store the array again. Writing fill values through "
     "zarr also deletes chunks, and copying or resizing can leave them out: to read absent chunks as the fill "
@@ -73,14 +76,18 @@ class ZarrReader(Reader):
         else:
             self._spare = 0
         index = 2 * spec.sharding.index.nbytes if spec.sharding else 0
-        self.layout = Layout(self.chunk, not self._in_place, self._spare + index, place.latency)
+        checked = self._in_place and bool(pipeline.steps)
+        self.layout = Layout(
+            self.chunk, not self._in_place, self._spare + index, place.latency, checked=checked
+        )
         self._meaning = hashlib.sha256(repr((spec, self.dtype)).encode()).hexdigest()
         self.token = repr((place.address, spec.write_id or self._version, self._meaning))
         # Pages of a bitmap of the chunks whose checksum has passed.
         self._checked: dict[int, bytearray] = {}
+        self._turns: dict[int, threading.Lock] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_checked": {}}
+        return {**self.__dict__, "_checked": {}, "_turns": {}}
 
     def read(self, box: Box, out: np.ndarray) -> None:
         out = out.view(self.spec.dtype)
@@ -97,7 +104,7 @@ class ZarrReader(Reader):
             raise
 
     def check(self) -> None:
-        self._checked = {}
+        self._checked, self._turns = {}, {}
         if self._version is None:
             return
         try:
@@ -209,7 +216,7 @@ class ZarrReader(Reader):
         self, blob: Blob, extent: tuple[int, int] | None, index: Shape, box: Box, out: np.ndarray, name: str
     ) -> None:
         """Read `box` of the chunk at `extent` (offset, length), or of the one that is the whole file."""
-        spec, pipeline = self.spec, self.spec.pipeline
+        pipeline = self.spec.pipeline
         if self._permuted:
             box, out = tuple(box[axis] for axis in pipeline.order), out.transpose(pipeline.order)
         if not self._in_place:
@@ -233,23 +240,30 @@ class ZarrReader(Reader):
         if length != pipeline.max_stored:
             fault = "truncated" if length < pipeline.max_stored else "damaged"
             raise CorruptDataError(f"{name} is {fault}: it has {length} bytes, not {pipeline.max_stored}.")
-        due = False
-        if pipeline.steps:
-            checked = self._checked
-            page, bit = divmod(position_in(self._grid, index), _PAGE_BITS)
-            sides = (min(c, n - i * c) for i, c, n in zip(index, spec.chunks, spec.shape, strict=True))
-            seen = page in checked and checked[page][bit // 8] >> bit % 8 & 1
-            due = not seen or out.size == math.prod(sides)
-        if due:
+        if not (pipeline.steps and self._read_checked(blob, offset, index, box, out, name)):
+            read_box(blob, offset, self._strides, box, out, self._spare)
+        if not pipeline.dtype.isnative:
+            out.byteswap(inplace=True)
+
+    def _read_checked(
+        self, blob: Blob, offset: int, index: Shape, box: Box, out: np.ndarray, name: str
+    ) -> bool:
+        """Read `box` and check all of its chunk. False, with nothing read, for a part of a checked chunk."""
+        spec, pipeline, checked = self.spec, self.spec.pipeline, self._checked
+        page, bit = divmod(number := position_in(self._grid, index), _PAGE_BITS)
+        sides = (min(c, n - i * c) for i, c, n in zip(index, spec.chunks, spec.shape, strict=True))
+        is_whole = out.size == math.prod(sides)
+        # Threads that want parts of one chunk take turns, so that only the first reads all of it.
+        turn = self._turns.setdefault(number % _TURNS, threading.Lock())
+        with contextlib.nullcontext() if is_whole else turn:
+            if not is_whole and page in checked and checked[page][bit // 8] >> bit % 8 & 1:
+                return False
             found = read_box_and_checksum(blob, offset, pipeline.shape, box, out, self._spare)
             if checksum_bytes(found) != blob.read(offset + pipeline.nbytes, CHECKSUM_BYTES):
                 raise CorruptDataError(f"{name} is damaged: its CRC32C checksum does not match.")
             # Threads that race here can only lose a mark, and so check a chunk again.
             checked.setdefault(page, bytearray(_PAGE_BITS // 8))[bit // 8] |= 1 << bit % 8
-        else:
-            read_box(blob, offset, self._strides, box, out, self._spare)
-        if not pipeline.dtype.isnative:
-            out.byteswap(inplace=True)
+        return True
 
 
 def zarr_reader(
