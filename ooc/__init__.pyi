@@ -7,6 +7,7 @@ from .blocks.workspaces.cleaning import clean as clean
 from .bridge.host.linear_operator import operator as operator
 from .bridge.host.recorder import recorder as recorder
 from .bridge.tracing import jit as jit
+from .cache import Cache as Cache
 from .errors import CorruptDataError as CorruptDataError
 from .errors import MemoryBudgetError as MemoryBudgetError
 from .namespace.creation import arange as arange

@@ -10,6 +10,7 @@ from dataclasses import dataclass, fields
 from types import MappingProxyType
 from typing import Any
 
+from ooc.cache import Cache
 from ooc.memory_limits import available_memory
 from ooc.units import parse_bytes
 
@@ -33,6 +34,7 @@ class Options:
     progress: bool | None = None
     precision: str = "highest"
     storage_options: Mapping[str, Any] | None = None
+    cache: Cache | None = None
 
     @property
     def budget(self) -> int:
@@ -59,7 +61,7 @@ def resolve(given: Mapping[str, Any]) -> Options:
     environment = {
         name: value
         for name in NAMES
-        if name != "storage_options" and (value := os.environ.get(f"OOC_{name.upper()}"))
+        if name not in ("storage_options", "cache") and (value := os.environ.get(f"OOC_{name.upper()}"))
     }
     chosen = {**_configured.get(), **_checked(given)}
     try:
@@ -81,7 +83,7 @@ def config(**options: Any) -> Any:
     """A context manager that sets default options for the current thread.
 
     An argument of a call wins over these, and these win over the environment, where `OOC_MEMORY`,
-    `OOC_DEVICE` and their like set every option but `storage_options`.
+    `OOC_DEVICE` and their like set every option but `storage_options` and `cache`.
 
     Args:
         **options: Any of the following.
@@ -93,6 +95,7 @@ def config(**options: Any) -> Any:
             `progress`: whether to show a progress bar.
             `precision`: "highest", or "fast" for products in TF32 or bfloat16 where hardware has them.
             `storage_options`: settings of the object store behind a URL, such as credentials.
+            `cache`: an `ooc.Cache`, which keeps the inputs that fit in memory for the next job.
 
     Example:
         >>> with ooc.config(memory="2MB"):
@@ -122,6 +125,11 @@ def _checked_value(name: str, value: Any) -> Any:
         if switch is None:
             raise ValueError(f"progress={value!r} is not a switch. Pass True or False.")
         return switch
+    if name == "cache" and not isinstance(value, Cache):
+        raise TypeError(
+            f"cache={value!r} is not a cache. Make one with ooc.Cache(), and pass that same object to each "
+            "job. It takes its size from memory=."
+        )
     if name == "precision" and value not in ("highest", "fast"):
         raise ValueError(f'precision={value!r} is unknown. Pass "highest" or "fast".')
     return value

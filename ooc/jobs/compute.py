@@ -19,6 +19,7 @@ from ooc.errors import MemoryBudgetError
 from ooc.graph import Apply, Node, Source
 from ooc.jobs.deferred import ready, rehearsed
 from ooc.options import Options
+from ooc.scheduler.caching import with_cache
 from ooc.scheduler.execute import execute
 from ooc.scheduler.executors.choice import machine_for
 from ooc.scheduler.plan import Output, Plan
@@ -43,7 +44,7 @@ _counting = threading.Lock()
 
 
 def explain(nodes: Sequence[Node], options: Options) -> Plan:
-    return rehearsed(nodes, options, plan_in_chunks)
+    return with_cache(rehearsed(nodes, options, plan_in_chunks), options.cache)
 
 
 def plan_in_chunks(nodes: Sequence[Node], options: Options) -> Plan:

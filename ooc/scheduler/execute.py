@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from ooc import graph
 from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
 from ooc.blocks.workspaces.base import Checkpoint, Workspace
+from ooc.cache import HeldTiles
 from ooc.options import Options
-from ooc.scheduler import room
+from ooc.scheduler import caching, room
 from ooc.scheduler.executors.choice import executor_for
 from ooc.scheduler.plan import Plan
 from ooc.scheduler.reading.scattered import prepared
@@ -54,18 +55,16 @@ def execute(
         reader.check()
     KERNELS.start_job()
     began = time.perf_counter()
-    job = _Execution(plan, sinks, workspace, options)
-    try:
-        job.executor.prepare(sources, sinks, workspace if plan.spill_bytes else None)
-        with watching_device(plan):
-            job.run(start or Checkpoint(0, 0, {}))
-    finally:
-        job.close()
-    for reader in sources:
-        reader.check()
-    if logger.isEnabledFor(logging.INFO):
+    reported = caching.with_cache(plan, options.cache) if logger.isEnabledFor(logging.INFO) else None
+    with caching.borrowed(plan, options.cache) as cached:
+        with closing(_Execution(plan, sinks, workspace, options)) as job, watching_device(plan):
+            job.executor.prepare(sources, sinks, workspace if plan.spill_bytes else None)
+            job.run(start or Checkpoint(0, 0, {}), cached)
+        for reader in sources:
+            reader.check()
+    if reported:
         spent = ", ".join(f"{activity} {job.clock.seconds[activity]:.2f} s" for activity in _ACTIVITIES)
-        moved = format_bytes(plan.bytes_read), format_bytes(plan.bytes_written)
+        moved = format_bytes(reported.bytes_read), format_bytes(reported.bytes_written)
         logger.info(
             "Ran in %.2f s: %s. The plan reads %s and writes %s.", time.perf_counter() - began, spent, *moved
         )
@@ -96,9 +95,9 @@ class _Execution:
         self._saving: Future | None = None
         self._saved_share, self._saved_time = 0.0, time.monotonic()
 
-    def run(self, start: Checkpoint) -> None:
+    def run(self, start: Checkpoint, cached: Mapping[Hashable, HeldTiles]) -> None:
         plan = self._plan
-        self.executor.foresee(plan, start.stage, self)
+        self.executor.foresee(plan, start.stage, self, cached)
         for number, stage in enumerate(plan.stages):
             for slot in stage.slots:
                 if plan.values[slot].last_stage >= start.stage:

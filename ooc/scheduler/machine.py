@@ -20,6 +20,8 @@ class Machine:
     # What every worker offers to kernels that have several routes. `platforms.features` has the names.
     features: frozenset[str] = frozenset()
     rates: Rates = CPU
+    # Whether memory that a plan leaves goes to a cache of its inputs.
+    has_cache: bool = False
 
     @property
     def parallel(self) -> bool:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Protocol
 
 from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
 from ooc.blocks.workspaces.base import Workspace
+from ooc.cache import HeldTiles
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Plan
 from ooc.scheduler.runtime.stream import Clock, Partial
@@ -40,7 +41,9 @@ class Executor(ABC):
     ) -> None:
         """Raise, before any work, if a worker cannot reach the job's data."""
 
-    def foresee(self, plan: Plan, first: int, observer: Observer) -> None:  # noqa: B027
+    def foresee(  # noqa: B027
+        self, plan: Plan, first: int, observer: Observer, cached: Mapping[Hashable, HeldTiles]
+    ) -> None:
         """The stages of `plan` from `first` on are about to be run, in their order."""
 
     @abstractmethod

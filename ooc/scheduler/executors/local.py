@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import queue
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import Any
 
 from ooc.blocks.sink import Sink
+from ooc.cache import HeldTiles
 from ooc.options import Options
 from ooc.scheduler.executors.base import Executor, Observer
 from ooc.scheduler.executors.dispatch import Batch, Dealer, Workers, run_batch
@@ -19,6 +20,7 @@ from ooc.scheduler.runtime import platforms
 from ooc.scheduler.runtime.devices import free_device_memory
 from ooc.scheduler.runtime.overlap import Overlap
 from ooc.scheduler.runtime.stream import Partial
+from ooc.scheduler.runtime.workshop import Workshop
 from ooc.scheduler.stage import Stage
 
 
@@ -34,6 +36,7 @@ def _machine(devices: Sequence[Any], options: Options) -> Machine:
         workers=len(devices),
         features=features,
         rates=platforms.rates_for(platform, features),
+        has_cache=options.cache is not None and len(devices) == 1,
     )
 
 
@@ -45,8 +48,11 @@ class OneDevice(Executor):
     def machine(self) -> Machine:
         return _machine([self._device], self._options)
 
-    def foresee(self, plan: Plan, first: int, observer: Observer) -> None:
-        self._overlap = Overlap(plan, first, self._device, observer.clock, observer.earlier_value)
+    def foresee(
+        self, plan: Plan, first: int, observer: Observer, cached: Mapping[Hashable, HeldTiles]
+    ) -> None:
+        workshop = Workshop(self._device, plan.machine, cached)
+        self._overlap = Overlap(plan, first, workshop, observer.clock, observer.earlier_value)
 
     def run(
         self,

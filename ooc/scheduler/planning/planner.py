@@ -26,6 +26,7 @@ from ooc.scheduler.planning.chunking import LARGEST_CHUNK, default_chunks, spill
 from ooc.scheduler.planning.refusal import DoesNotFitError, refusal
 from ooc.scheduler.planning.replay import replayed
 from ooc.scheduler.planning.search import choose_tiling
+from ooc.scheduler.planning.sparing import sparing_plan
 from ooc.scheduler.planning.tile_costs import Problem
 from ooc.scheduler.program import Program, extents
 from ooc.scheduler.tiling import Tiling
@@ -48,6 +49,8 @@ def make_plan(
     nodes: Sequence[Node], outputs: Sequence[Output], machine: Machine, *, resumable: bool = False
 ) -> Plan:
     def plan_afresh() -> Plan:
+        if machine.has_cache:
+            return sparing_plan(lambda less: make_plan(nodes, outputs, less, resumable=resumable), machine)
         planner = _Planner(pushdown.push_down(nodes), outputs, machine, resumable)
         try:
             return planner.best(machine)

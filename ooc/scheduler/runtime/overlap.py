@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ooc import graph
 from ooc.blocks.reader import Reader
@@ -57,11 +57,13 @@ class _WriteBehind(NamedTuple):
 
 class Overlap:
     def __init__(
-        self, plan: Plan, first: int, device: Any, clock: Clock, begun: Callable[[int], Reader | None]
+        self, plan: Plan, first: int, workshop: Workshop, clock: Clock, begun: Callable[[int], Reader | None]
     ) -> None:
         """It starts at stage `first`. `begun` gives the value in a slot, if an earlier stage made it."""
         self._plan, self._number, self._clock, self._begun = plan, first, clock, begun
-        self._workshop = Workshop(device, plan.machine)
+        self._workshop = workshop
+        cached_bytes = sum(held.limit * held.wish.tile_bytes for held in workshop.cached.values())
+        self._unplanned_bytes = plan.budget - plan.peak_memory - cached_bytes
         self._rooms = [plan.peak_memory - used for used in room.memory_in_use(plan)]
         self._kernels: deque[StageKernels] = deque()
         self._coming: dict[int, _Coming] = {}
@@ -203,10 +205,7 @@ class Overlap:
                 - self._plan.stages[self._number].tiling.memory
             )
             in_use = held + self._workshop.buffers.idle_bytes + self._bytes_ahead(self._number - 1)
-            if (
-                resident - self._trimmed_at - in_use
-                <= _UNTRIMMED_BYTES + self._plan.budget - self._plan.peak_memory
-            ):
+            if resident - self._trimmed_at - in_use <= _UNTRIMMED_BYTES + self._unplanned_bytes:
                 return
             platforms.return_freed_memory()
             # What is left has been taken for good, as by compiled code.

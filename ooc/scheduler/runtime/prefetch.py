@@ -14,8 +14,10 @@ import numpy as np
 
 from ooc import graph
 from ooc.blocks.boxes import Shape, box_at, corner
+from ooc.cache import HeldTiles
 from ooc.graph import Node
 from ooc.kernel import numpy_semantics
+from ooc.scheduler.caching import tiles_key
 from ooc.scheduler.program import Load
 from ooc.scheduler.reading.fetch import fetch
 from ooc.scheduler.reading.views import view_in_memory
@@ -106,6 +108,8 @@ class Feed:
     tiles: int
     # Whether reading a tile waits for a disk or a network for longer than it takes to ask a thread.
     slow: bool
+    # What the job's cache has of it.
+    held: HeldTiles | None
     # All of the node's values, if they are in memory.
     values: np.ndarray | None = None
 
@@ -146,7 +150,8 @@ class Prefetcher:
                     node, host = stage.inputs[load.input], keepers[1] if separate else None
                     slow = stored > 0 and _is_slow(node, shape)
                     strides = load.strides(tiling.tile)
-                    feeds[key] = Feed(load, node, shape, strides, keepers[0], host, tiles, slow)
+                    held = workshop.cached.get(tiles_key(stage, load)) if workshop.cached else None
+                    feeds[key] = Feed(load, node, shape, strides, keepers[0], host, tiles, slow, held)
                 self._feeds[-1].append(feeds[key])
             self._distinct += feeds.values()
 
@@ -223,6 +228,14 @@ class Prefetcher:
         buffers, shelf, dtype = self._workshop.buffers, keeper.shelf, feed.node.dtype
         if (lying := _usable_in_place(feed, origin)) is not None:
             return LoadedTile(shelf, Ready(buffers.lend(lying)), None)
+        if held := feed.held:
+            if origin in held.tiles:
+                return LoadedTile(shelf, Ready(held.tiles[origin]), None)
+            if origin not in held.arriving and held.has_room:
+                own = new_buffer(feed.shape, dtype)
+                held.arriving[origin] = self._run(threaded, self._read, feed, origin, own)
+            if origin in held.arriving:
+                return LoadedTile(shelf, held.arriving[origin], None)
         buffer = shelf.free.pop() if shelf.free else buffers.reuse(feed.shape, dtype)
         if buffer is None:
             buffer = new_buffer(feed.shape, dtype)

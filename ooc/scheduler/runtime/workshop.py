@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any
 
 from ooc import forks
+from ooc.cache import HeldTiles
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.runtime.buffers import BufferPool
 
@@ -15,9 +16,11 @@ from ooc.scheduler.runtime.buffers import BufferPool
 class Workshop:
     """Threads start when they first have work. Use it from one thread, and close it."""
 
-    def __init__(self, device: Any, machine: Machine) -> None:
+    def __init__(
+        self, device: Any, machine: Machine, cached: Mapping[Hashable, HeldTiles] | None = None
+    ) -> None:
         forks.require_own_runtime()
-        self.device, self.machine = device, machine
+        self.device, self.machine, self.cached = device, machine, cached or {}
         self.buffers = BufferPool()
         # The kernels that have been handed to a thread, and that no stage has taken yet.
         self.compiling: dict[Hashable, Future] = {}

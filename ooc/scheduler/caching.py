@@ -1,0 +1,86 @@
+"""What a plan asks of a `Cache`, and what it reads and holds with one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+
+from ooc import graph
+from ooc.cache import Cache, HeldTiles, Wish, lent, shares
+from ooc.scheduler.plan import Plan
+from ooc.scheduler.program import Load
+from ooc.scheduler.reading.scattered import prepares
+from ooc.scheduler.stage import Stage
+
+# A tile's array, its position and its alignment take this much besides its values.
+_BYTES_PER_TILE = 512
+# Values in memory, such as positions, are hashed in each job. Above this share, reading again is as quick.
+_HASHED_SHARE = 8
+
+
+def tiles_key(stage: Stage, load: Load) -> Hashable:
+    """Equal for loads that cut the same values into the same tiles, in any job."""
+    tile = stage.tiling.tile
+    return stage.inputs[load.input].digest, load.tile_shape(tile), load.strides(tile)
+
+
+def _stored_loads(stage: Stage) -> Iterator[tuple[int, Load]]:
+    loads = (load for phase in stage.program.phases for load in phase.loads)
+    if not prepares(stage):
+        yield from ((i, load) for i, load in enumerate(loads) if stage.tiling.load_bytes[i])
+
+
+def _wishes(plan: Plan) -> dict[Hashable, Wish]:
+    """Those that save most time for each byte come first."""
+    wishes: dict[Hashable, Wish] = {}
+    seconds: Counter[Hashable] = Counter()
+    fingerprint = functools.cache(lambda reader: reader.fingerprint())
+    for stage in plan.stages:
+        for i, load in _stored_loads(stage):
+            node, key = stage.inputs[load.input], tiles_key(stage, load)
+            readers = graph.readers([node])
+            hashed = sum(math.prod(reader.shape) for reader in readers if not reader.layout.stored)
+            # A spill has no fingerprint, nor has an array whose changes could not be noticed.
+            if hashed * _HASHED_SHARE > node.size or not all(map(fingerprint, readers)):
+                continue
+            wishes[key] = Wish(
+                tiles=math.prod(stage.counts[x] for x in load.labels if x is not None),
+                tile_bytes=math.prod(load.tile_shape(stage.tiling.tile)) * node.dtype.itemsize
+                + _BYTES_PER_TILE,
+                versions=frozenset((reader.name, fingerprint(reader)) for reader in readers),
+            )
+            seconds[key] += stage.tiling.load_seconds[i]  # type: ignore[assignment]
+    return dict(sorted(wishes.items(), key=lambda x: -seconds[x[0]] / (x[1].tiles * x[1].tile_bytes)))
+
+
+def borrowed(plan: Plan, cache: Cache | None) -> AbstractContextManager[dict[Hashable, HeldTiles]]:
+    """The tiles that the job may use and add to, by `tiles_key`."""
+    if cache is None:
+        return nullcontext({})
+    # Tasks that run apart take no tiles from it, but it has to make room for them all the same.
+    return lent(cache, {} if plan.machine.parallel else _wishes(plan), plan.budget - plan.peak_memory)
+
+
+def with_cache(plan: Plan, cache: Cache | None) -> Plan:
+    """The plan with what it would read and hold if it ran now."""
+    if cache is None:
+        return plan
+    wishes = {} if plan.machine.parallel else _wishes(plan)
+    divided = shares(cache, wishes, plan.budget - plan.peak_memory)
+    unfilled = {key: share.after - share.before for key, share in divided.items()}
+    stages = []
+    for stage in plan.stages:
+        load_bytes = list(stage.tiling.load_bytes)
+        for i, load in _stored_loads(stage):
+            if (key := tiles_key(stage, load)) in wishes:
+                # The first load to need a tile that is to be held reads it, and does so once.
+                once = unfilled.pop(key, 0) / max(stage.tiling.load_passes[i], 1)
+                tiles = wishes[key].tiles
+                load_bytes[i] = round(load_bytes[i] * (tiles - divided[key].after + once) / tiles)
+        stages.append(replace(stage, tiling=replace(stage.tiling, load_bytes=tuple(load_bytes))))
+    held = sum(share.after * share.wish.tile_bytes for share in divided.values())
+    return replace(plan, stages=tuple(stages), peak_memory=plan.peak_memory + held)

@@ -1,0 +1,123 @@
+"""The part of the inputs that fits stays in memory between jobs, within the budget and never stale."""
+
+import gc
+import pickle
+import tracemalloc
+
+import numpy as np
+import pytest
+import zarr
+
+import ooc
+from tests.support.measuring import bytes_read, stored, whole_numbers
+
+X = whole_numbers((8192, 1024), "i1")
+BUDGET = 6_000_000
+
+
+@pytest.fixture(scope="module")
+def x(tmp_path_factory):
+    return stored(tmp_path_factory.mktemp("cache") / "x.zarr", X, (128, 1024))
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """Runs a job, checks its values and its plan, and returns the bytes that it read."""
+
+    def run(lazy, expected, cache, memory=BUDGET):
+        plan = ooc.explain(lazy, memory=memory, cache=cache)
+        with bytes_read(monkeypatch) as sizes:
+            np.testing.assert_array_equal(lazy.compute(memory=memory, cache=cache), expected)
+        assert sum(sizes) == pytest.approx(plan.bytes_read, rel=0.1)
+        assert cache.nbytes < plan.peak_memory <= memory
+        return sum(sizes)
+
+    return run
+
+
+def test_a_repeated_scan_reads_only_what_does_not_fit(x, reads):
+    cache = ooc.Cache()
+    first, *later = (reads((x + np.int8(i)).max(0), (X + i).max(0), cache) for i in range(4))
+    assert first == X.nbytes and len(set(later)) == 1
+    assert 0 < later[0] == pytest.approx(X.nbytes - cache.nbytes, rel=0.01) and later[0] < first
+
+
+def test_all_that_fits_is_read_once(x, reads):
+    cache = ooc.Cache()
+    assert [reads(x.max(0), X.max(0), cache, 10**8) for _ in range(2)] == [X.nbytes, 0]
+    reads(x.max(0), X.max(0), cache)
+    cache.clear()
+    assert cache.nbytes == 0 and pickle.loads(pickle.dumps(cache)).nbytes == 0
+
+
+def test_the_cache_and_the_job_together_stay_within_the_budget(x):
+    x.max(0).compute(memory=BUDGET)
+    tracemalloc.start()
+    try:
+        cache = ooc.Cache()
+        for _ in range(2):
+            x.max(0).compute(memory=BUDGET, cache=cache)
+        (holding, peak), nbytes = tracemalloc.get_traced_memory(), cache.nbytes
+        del cache
+        gc.collect(0)
+        freed = holding - tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert peak <= BUDGET and 0 < nbytes == pytest.approx(freed, rel=0.1)
+
+
+def test_jobs_that_take_turns_do_not_push_each_other_out(x, reads, tmp_path):
+    cache, y = ooc.Cache(), stored(tmp_path / "y.zarr", X[::-1], (128, 1024))
+    turns = [reads(x.max(0), X.max(0), cache) + reads(y.max(0), X.max(0), cache) for _ in range(3)]
+    assert turns[1] == turns[2] == pytest.approx(2 * X.nbytes - cache.nbytes, rel=0.01) and cache.nbytes
+
+
+def test_what_was_read_once_makes_way_for_what_is_repeated(x, reads, tmp_path):
+    cache, once = ooc.Cache(), stored(tmp_path / "once.zarr", X[::-1], (128, 1024))
+    reads(once.max(0), X.max(0), cache)
+    assert [reads(x.max(0), X.max(0), cache) < X.nbytes for _ in range(3)] == [False, False, True]
+
+
+def test_a_chunk_that_was_written_in_place_is_read_again(reads, tmp_path):
+    values, cache = X[:64].copy(), ooc.Cache()
+    small = stored(tmp_path / "x.zarr", values, (16, 1024))
+    assert [reads(small.max(0), values.max(0), cache) for _ in range(2)] == [values.nbytes, 0]
+    values[3] = zarr.open_array(tmp_path / "x.zarr")[3] = 99
+    assert [reads(small.max(0), values.max(0), cache) for _ in range(2)] == [values.nbytes, 0]
+
+
+def test_a_replaced_file_is_stale_and_its_tiles_are_dropped(reads, tmp_path):
+    cache, path = ooc.Cache(), tmp_path / "x.npy"
+    np.save(path, X[:64])
+    reads((old := ooc.open(path)).max(0), X[:64].max(0), cache)
+    nbytes = cache.nbytes
+    np.save(tmp_path / "new.npy", X[:64] + 1)
+    (tmp_path / "new.npy").replace(path)
+    with pytest.raises(OSError, match="stale"):
+        old.max(0).compute(cache=cache)
+    reads(ooc.open(path).max(0), X[:64].max(0) + 1, cache)
+    assert cache.nbytes == nbytes
+
+
+def test_positions_that_were_changed_in_place_select_other_rows(x):
+    cache, rows = ooc.Cache(), np.arange(32)
+    positions = ooc.asarray(rows)
+    for _ in range(3):
+        np.testing.assert_array_equal(x[positions].max(1).compute(cache=cache), X[rows].max(1))
+        np.testing.assert_array_equal((x[positions] + x[positions]).compute(cache=cache), 2 * X[rows])
+        rows += 5
+
+
+def test_a_failed_job_adds_nothing(tmp_path):
+    cache, small = ooc.Cache(), ooc.asarray(X[:64]).store(tmp_path / "x.zarr", chunks=(16, 1024))
+    (tmp_path / "x.zarr/c/3/0").write_bytes(b"short")
+    for _ in range(2):
+        with pytest.raises(ooc.CorruptDataError):
+            small.max(0).compute(memory="100kB", cache=cache)
+    assert cache.nbytes == 0
+
+
+@pytest.mark.parametrize("wrong", [True, "1GB"])
+def test_only_a_cache_is_taken_for_one(wrong):
+    with pytest.raises(TypeError, match=r"ooc\.Cache\(\)"):
+        ooc.ones(3).compute(cache=wrong)
