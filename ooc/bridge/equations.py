@@ -99,10 +99,6 @@ def bytes_of(aval: Any) -> int:
     return math.prod(aval.shape) * aval.dtype.itemsize if hasattr(aval, "dtype") else 0
 
 
-def is_small(equation: Equation) -> bool:
-    return all(bytes_of(aval) < SMALL_BYTES for aval in values_of(equation))
-
-
 def nested(equation: Equation) -> Iterator[Equation]:
     """The equations in the bodies of a loop, a branch or a call, at any depth."""
     for jaxpr in jaxprs_in_params(equation.params):

@@ -21,6 +21,7 @@ from ooc.bridge.batch_axes import BatchAxes
 from ooc.bridge.equations import Equation, bind, nested, node_type, raw_data, with_keys
 from ooc.graph import Node
 from ooc.jobs.compute import compute
+from ooc.jobs.deferred import Procedure, run_now
 from ooc.kernel import Map, Results, Tile
 from ooc.options import resolve
 from ooc.scheduler.planning.refusal import too_little
@@ -190,6 +191,11 @@ def _graph_labels(labels: Labels, shape: Sequence[int]) -> list[Any]:
 
 def computed(nodes: Sequence[Node]) -> list[np.ndarray]:
     return compute(nodes, resolve({}))
+
+
+def at_the_call(procedure: Procedure, operands: Sequence[Node], types: Sequence[Any]) -> list[Node]:
+    """Run a loop with effects now."""
+    return run_now(procedure, operands, types, resolve({}))
 
 
 def _bind(equation: Equation, arrays: Sequence[Any]) -> list[jax.Array]:

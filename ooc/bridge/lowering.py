@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 from ooc import graph
 from ooc.bridge import buffers, expansions, fallback, positions
 from ooc.bridge.equations import Equation, Rule, is_key, node_type, user_line, values_of
-from ooc.bridge.rules import control, folding, lookups, moves, pointwise, random
+from ooc.bridge.rules import control, folding, lookups, loops, moves, pointwise, random
 from ooc.graph import Node
 from ooc.ops.core import as_node, cast
 
@@ -23,8 +23,6 @@ RULES: dict[str, Rule] = {**pointwise.RULES, **moves.RULES, **folding.RULES, **l
 # For a primitive that needs more in one piece than the budget holds. Each ends "Pass memory=... or more, or".
 _WAYS_ROUND = {
     ("random", "threefry", "rng_"): "draw with a key of JAX's default generator, from jax.random.key(seed)",
-    ("while", "scan"): "write the loop in Python around the ooc.jit call, with ooc.persist between steps",
-    ("cond",): "branch in Python around the ooc.jit call",
     ("cholesky", "eig", "geqrf", "lu", "qr", "svd", "triangular_solve"): "use ooc.linalg outside ooc.jit",
     ("sort",): "use ooc.sort, ooc.argsort or ooc.quantile outside ooc.jit",
     ("fft",): "transform shorter pieces, as jnp.fft.fft(x.reshape(-1, 1024)) does",
@@ -55,6 +53,7 @@ class Lowering:
         # By the identity of equations and constants, which the traced function keeps alive.
         self._kernels: dict[int, fallback.InJax | None] = {}
         self._expansions: dict[int, Any] = {}
+        self._procedures: dict[int, Any] = {}
         self._constants: dict[int, tuple[Any, Node]] = {}
 
     def evaluate(
@@ -98,7 +97,15 @@ class Lowering:
             return [graph.empty(*each) for each in types]
         positions.refuse_overflow(operands, callers)
         results: Sequence[Node] | None = None
-        if name in control.RULES:
+        if name in loops.RULES:
+            scope = loops.Scope(
+                functools.partial(self.evaluate, callers=callers),
+                functools.partial(self._untiled, equation, callers=callers),
+                functools.partial(user_line, callers),
+                self._procedures,
+            )
+            results = loops.RULES[name](scope, equation, *operands)
+        elif name in control.RULES:
             results = control.RULES[name](
                 functools.partial(self.evaluate, callers=callers), equation, *operands
             )

@@ -214,6 +214,17 @@ def expanded(
     return nodes, left
 
 
+def run_now(
+    procedure: Procedure, operands: Sequence[Node], types: Sequence[tuple[Shape, np.dtype]], options: Options
+) -> list[Node]:
+    """The results of a procedure with effects, which must neither be rehearsed nor left out."""
+    operands, options = expanded(operands, options)
+    results = deferred(procedure, operands, types)
+    wanted = {i: x for i, x in enumerate(results) if x.size}
+    request = Request(tuple(operands), wanted, (), options, options.budget // _RESULT_SHARE, None)
+    return rebuilt(results, procedure.expand(request))
+
+
 Planning = Callable[[Sequence[Node], Options], Plan]
 
 

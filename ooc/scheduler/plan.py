@@ -71,13 +71,16 @@ class Repeated:
     peak_memory: int
     budget: int
 
-    def __str__(self) -> str:
-        count = len(self.stages)
-        work = f"{count} stage{'s' * (count != 1)}" if count else "no stages"
-        return (
-            f"{self.loop}: {self.times} x {work}{' for each step' * self.open_ended}, reading "
-            f"{format_bytes(self.bytes_read)} and writing {format_bytes(self.bytes_written)} each time"
-        )
+
+def _described_loop(name: str, jobs: list[Repeated]) -> str:
+    count = sum(job.times for job in jobs if job.stages)
+    stages = sum(job.times * len(job.stages) for job in jobs)
+    work = (
+        f" in {count} job{'s' * (count > 1)}, of {stages} stage{'s' * (stages > 1)} in all" if count else ""
+    )
+    read = format_bytes(sum(job.times * job.bytes_read for job in jobs))
+    written = format_bytes(sum(job.times * job.bytes_written for job in jobs))
+    return f"First, {name} reads {read} and writes {written}{work}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -179,7 +182,8 @@ class Plan:
             )
         if any(job.open_ended for job in self.before):
             text += "; that counts one step of each loop whose end depends on the data"
-        return text + "".join(f"\nFirst, {job}" for job in self.before)
+        loops = {job.loop: [x for x in self.before if x.loop == job.loop] for job in self.before}
+        return "\n".join([text, *(_described_loop(*loop) for loop in loops.items())])
 
     def __repr__(self) -> str:
         return describe.as_text(self._summary(), self.stages)
