@@ -8,6 +8,7 @@ import mmap
 import time
 import weakref
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -80,8 +81,10 @@ class BufferPool:
                 with suppress(AttributeError, OSError):
                     owner.madvise(mmap.MADV_DONTNEED)
 
-    def lend(self, tile: np.ndarray) -> np.ndarray:
-        """A view for a kernel, by which `await_loans` can tell when JAX has let go."""
+    def lend(self, tile: Any) -> Any:
+        """A view for one call of a kernel, by which `await_loans` can tell when JAX has let go."""
+        if not isinstance(tile, np.ndarray):
+            return tile
         view = tile[...]
         self._lent[id(view)] = view
         return view
@@ -93,11 +96,10 @@ class BufferPool:
         generation. The next stage's memory would otherwise come on top.
         """
         for pause in (0, *_PAUSES):
-            if pause:
-                time.sleep(pause)
-            gc.collect(0)
             if sum(view.nbytes for view in self._lent.values()) <= leave:
                 return
+            time.sleep(pause)
+            gc.collect(0)
 
 
 class ValueInMemory(MemorySink):

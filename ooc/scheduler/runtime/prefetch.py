@@ -227,7 +227,7 @@ class Prefetcher:
     def _start_reading(self, feed: Feed, origin: Shape, keeper: _Keeper, threaded: bool) -> LoadedTile:
         buffers, shelf, dtype = self._workshop.buffers, keeper.shelf, feed.node.dtype
         if (lying := _usable_in_place(feed, origin)) is not None:
-            return LoadedTile(shelf, Ready(buffers.lend(lying)), None)
+            return LoadedTile(shelf, Ready(lying), None)
         if held := feed.held:
             if origin in held.tiles:
                 return LoadedTile(shelf, Ready(held.tiles[origin]), None)
@@ -239,7 +239,7 @@ class Prefetcher:
         buffer = shelf.free.pop() if shelf.free else buffers.reuse(feed.shape, dtype)
         if buffer is None:
             buffer = new_buffer(feed.shape, dtype)
-        return LoadedTile(shelf, self._run(threaded, self._read, feed, origin, buffers.lend(buffer)), buffer)
+        return LoadedTile(shelf, self._run(threaded, self._read, feed, origin, buffer), buffer)
 
     def _read(self, feed: Feed, origin: Shape, buffer: np.ndarray) -> Any:
         if (values := _tile_in_memory(feed, origin)) is not None:

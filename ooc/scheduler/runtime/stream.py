@@ -207,7 +207,7 @@ class Stream:
             if self._kernels.recycles(step.phase, step.mirrored):
                 spares = self._spares_for(step.phase)
         with self._clock.spent_on("waiting on reads"):
-            tiles = [future.result() for future in futures]
+            tiles = [self._workshop.buffers.lend(future.result()) for future in futures]
         with self._clock.spent_on("kernels"):
             after, results = self._launch(step.phase, kernel, own, before, spares, tiles, real_extents)
         for loaded in in_use:
