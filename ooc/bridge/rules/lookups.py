@@ -18,7 +18,7 @@ from ooc.bridge.equations import Equation, Rule, result_shape
 from ooc.bridge.rules.moves import padded
 from ooc.bridge.rules.pointwise import Primitive, add, bind, choose, each
 from ooc.graph import Node
-from ooc.kernel import Fold, State, Tile
+from ooc.kernel import Fold, Results, State, Tile
 from ooc.ops.core import cast, known_scalar
 from ooc.ops.elementwise import ufunc
 from ooc.ops.movement import shapes
@@ -189,6 +189,48 @@ def _scatter_sub(equation: Equation, x: Node, indices: Node, updates: Node) -> N
     return _scatter_add(equation, x, indices, each(Primitive("neg"), [updates], updates.dtype))
 
 
+def _last_naming(rows: jax.Array, positions: jax.Array, numbers: jax.Array) -> jax.Array:
+    """For each of `rows`, the highest of the `numbers` that have it as their position, or -1."""
+    positions, numbers = lax.sort((positions, numbers), num_keys=2)
+    last = jnp.maximum(jnp.searchsorted(positions, rows, "right") - 1, 0)
+    return jnp.where(positions[last] == rows, numbers[last], -1)
+
+
+@dataclass(frozen=True)
+class LastUpdate(Fold):
+    """For each element of a table, whether an update names its row, and the last that does.
+
+    Operands are the positions, the updates, and the number of each row, laid out along the picked axes.
+    """
+
+    @property
+    def name(self) -> str:
+        return "scatter"
+
+    def work(self, tile: Tile) -> Work:
+        searches = elements(tile) + math.prod(tile.operand_shape(2))
+        return Work(operations=4 * math.prod(tile.shape), comparisons=comparisons(searches, elements(tile)))
+
+    def scratch(self, tile: Tile) -> int:
+        searches = elements(tile) + math.prod(tile.operand_shape(2))
+        return 32 * searches + math.prod(tile.shape) * tile.dtypes[1].itemsize
+
+    def init(self, tile: Tile) -> State:
+        return jnp.zeros(tile.shape, bool), jnp.zeros(tile.shape, tile.dtypes[1])
+
+    def step(self, tile: Tile, state: State, *operands: jax.Array) -> State:
+        positions, updates, rows = operands
+        last = _last_naming(rows, tile.mask(positions, -1), jnp.arange(positions.size, dtype=np.int32))
+        return self.combine(state, (tile.align(last >= 0, tile.labels[2]), updates[last]))
+
+    def combine(self, first: State, second: State) -> State:
+        # There is one folded axis, so the second part always holds the later updates.
+        return first[0] | second[0], jnp.where(second[0], second[1], first[1])
+
+    def finish(self, tile: Tile, state: State) -> Results:
+        return state
+
+
 @dataclass(frozen=True)
 class LastWriter(Fold):
     """For each row, the last update that names it, or -1. Operands: positions, their iota, the rows' iota."""
@@ -208,15 +250,33 @@ class LastWriter(Fold):
 
     def step(self, tile: Tile, state: State, *operands: jax.Array) -> State:
         positions, numbers, rows = operands
-        positions, numbers = lax.sort((tile.mask(positions, -1), numbers), num_keys=2)
-        last = jnp.maximum(jnp.searchsorted(positions, rows, "right") - 1, 0)
-        return self.combine(state, jnp.where(positions[last] == rows, numbers[last], -1))
+        return self.combine(state, _last_naming(rows, tile.mask(positions, -1), numbers))
 
     def combine(self, first: State, second: State) -> State:
         return jnp.maximum(first, second)
 
     def finish(self, tile: Tile, state: State) -> jax.Array:
         return state
+
+
+def _by_passing_over(windows: _Windows, positions: Node, updates: Node) -> tuple[Node, ...]:
+    """Where the table is written, and with what."""
+    axes, picked = range(len(windows.table)), len(windows.picked)
+    shape, rows = windows.table[:picked], _integer(0)
+    for axis, length in enumerate(shape):
+        rows = add(ufunc(np.multiply, rows, length), graph.iota(shape, axis))
+    labels = ["u", ["u", *axes[picked:]], axes[:picked]]
+    return graph.apply_many(LastUpdate(), [positions, updates, rows], labels, axes, [bool, updates.dtype])
+
+
+def _by_looking_up(windows: _Windows, positions: Node, updates: Node) -> tuple[Node, ...]:
+    """Where the table is written, and with what."""
+    operands = [positions, graph.iota(positions.shape), graph.iota((windows.rows,))]
+    writer = graph.apply(LastWriter(), operands, ["u", "u", "r"], "r", np.int64)
+    nearest = _clamped(writer, positions.size - 1)
+    table = graph.reshape(graph.gather(updates, nearest, 0), windows.table)
+    written = graph.reshape(_equal(writer, nearest), windows.table[: len(windows.picked)])
+    return _leading(written, table.ndim), table
 
 
 def _scatter(equation: Equation, x: Node, indices: Node, updates: Node) -> Node | None:
@@ -226,14 +286,13 @@ def _scatter(equation: Equation, x: Node, indices: Node, updates: Node) -> Node 
         return x
     windows = _Windows(x.shape, indices, equation.params["dimension_numbers"], updates.shape)
     positions = shapes.ravel(windows.positions(drop=equation.params["mode"] != _Mode.CLIP))
-    operands = [positions, graph.iota(positions.shape), graph.iota((windows.rows,))]
-    writer = graph.apply(LastWriter(), operands, ["u", "u", "r"], "r", np.int64)
-    nearest = _clamped(writer, positions.size - 1)
     rows = graph.reshape(windows.laid_out(updates), (positions.size, *windows.row))
-    table = graph.reshape(graph.gather(rows, nearest, 0), windows.table)
-    written = graph.reshape(_equal(writer, nearest), windows.table[: len(windows.picked)])
+    # Looking each row's update up takes an index of 8 bytes for each row, which is written and read again.
+    # Updates that are smaller than that index are better gone through once for each tile.
+    choosing = _by_passing_over if rows.nbytes < 8 * windows.rows else _by_looking_up
+    written, table = choosing(windows, positions, rows)
     return choose(
-        windows.from_table(_leading(written, table.ndim), graph.constant(False)),
+        windows.from_table(written, graph.constant(False)),
         windows.from_table(table, graph.constant(0, x.dtype)),
         x,
     )
