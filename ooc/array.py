@@ -20,6 +20,7 @@ import ooc
 from ooc.eager import lazy_index
 from ooc.graph import Node
 from ooc.interop import display, frameworks
+from ooc.interop.indexed_updates import At
 from ooc.interop.to_dask import to_dask
 from ooc.jobs.batches import batches
 from ooc.jobs.compute import compute, persist
@@ -253,6 +254,19 @@ class Array:
     @property
     def imag(self) -> Array:
         return Array(elementwise.imag(self._node))
+
+    @property
+    def at(self) -> At:
+        """JAX's indexed updates, with JAX's meaning: `x.at[index].set(y)` is a new lazy array.
+
+        The others are `get`, `add`, `subtract`, `multiply`, `divide`, `power`, `min`, `max` and `apply`.
+        Repeated indices all count, and one out of range raises no error. A 64-bit array keeps its type.
+
+        Example:
+            >>> ooc.zeros(3).at[np.array([0, 0, 7])].add(1).compute()
+            array([2., 0., 0.])
+        """
+        return At(Array(self._node, _weak=self._weak))
 
     def compute(self, **options: Any) -> np.ndarray:
         """The values as a NumPy array, which must fit in `memory`.
