@@ -23,7 +23,7 @@ from ooc.bridge.closures import Snapshot
 from ooc.bridge.equations import as_key, is_key
 from ooc.bridge.lowering import Lowering, value_node
 from ooc.graph import Node
-from ooc.interop.frameworks import Leaf, flatten
+from ooc.interop.frameworks import Leaf, flatten, refuse_hidden_arrays
 from ooc.ops.core import as_node
 from ooc.ops.traces import note_trace
 
@@ -62,7 +62,8 @@ def jit(
     numbers, and the Python numbers in an Equinox module, go in and come out as they are.
 
     Args:
-        fun: The function. Without it, the result is a decorator.
+        fun: The function, or a pytree that can be called, such as a model. Without it,
+            the result is a decorator.
         static_argnums: The positions of arguments that are hashable values and not arrays, as in `jax.jit`.
         static_argnames: The names of such arguments.
         donate_argnums, donate_argnames, keep_unused, inline: Taken so that code written for `jax.jit` runs.
@@ -81,14 +82,22 @@ def jit(
     if not callable(fun):
         raise TypeError(f"ooc.jit takes a function, not a {type(fun).__name__}.")
     _named_parameters(fun, "donate", donate_argnums, donate_argnames)
-    traces = _Traces(fun, *_named_parameters(fun, "static", static_argnums, static_argnames))
+    # A model that is itself called holds its weights, which have to be traced like arguments.
+    is_model = any(isinstance(leaf, Array) for leaf in tree_util.tree_leaves(fun))
+    own = {"_ooc_model": fun} if is_model else {}
+    statics = _named_parameters(fun, "static", static_argnums, static_argnames)
+    traces = _Traces(_call_model if is_model else fun, *statics)
 
     @functools.wraps(fun, updated=())
     def jitted(*args: Any, **kwargs: Any) -> Any:
-        return traces.call(args, kwargs)
+        return traces.call(args, kwargs | own)
 
     jitted._ooc_traces = traces  # type: ignore[attr-defined]
     return jitted
+
+
+def _call_model(*args: Any, _ooc_model: Callable[..., Any], **kwargs: Any) -> Any:
+    return _ooc_model(*args, **kwargs)
 
 
 def _named_parameters(fun: Callable, role: str, numbers: Any, names: Any) -> tuple[set[int], set[str]]:
@@ -223,6 +232,7 @@ class _Traces:
             result = self.function(*(static.get(i, x) for i, x in enumerate(args)), **kwargs, **named)
             leaves, structure = flatten(result)
             _check_settings(leaves)
+            refuse_hidden_arrays(structure, jax.core.Tracer, "The function's result")
             returned.append((structure, _settings_among(leaves)))
             return [leaf.value for leaf in leaves if not leaf.is_setting]
 

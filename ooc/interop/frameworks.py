@@ -3,14 +3,13 @@
 import functools
 import gc
 import sys
-from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType, UnionType
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import tree_util
-
-from ooc.blocks.dtypes import is_inexact
 
 # They tell a parameter from a setting by `isinstance`, and have no way to register another type of array.
 _ASK_BY_CLASS = ("equinox.", "flax.nnx.")
@@ -62,6 +61,28 @@ def flatten(tree: Any) -> tuple[list[Leaf], Any]:
     ], structure
 
 
+def refuse_hidden_arrays(structure: Any, kind: type | UnionType, whose: str) -> None:
+    """Raise TypeError if an array of this kind is in a tree's structure, where it would be passed over."""
+    stack = [structure]
+    while stack:
+        part = stack.pop()
+        stack += part.children()
+        owner, static = part.node_data() or (object, None)
+        if any(isinstance(x, kind) for x in _flat(static)):
+            raise TypeError(
+                f"{whose} holds a {owner.__name__} that keeps an array as a static attribute, and not as a "
+                "leaf. In Flax's nnx, assign it as nnx.data(x), or in a variable such as nnx.Param(x)."
+            )
+
+
+def _flat(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _flat(item)
+    else:
+        yield value
+
+
 def _in_modules(tree: Any) -> list[bool]:
     """For each leaf, whether it is in an Equinox module, whose code branches on its Python numbers."""
     module = getattr(sys.modules.get("equinox"), "Module", ())
@@ -79,11 +100,5 @@ def class_shown_to(asker: FrameType, array: Any) -> type:
     """
     if not str(asker.f_globals.get("__name__")).startswith(_ASK_BY_CLASS):
         return type(array)
-    dtype = array.dtype
-    missed_by_numpy = is_inexact(dtype) and not np.issubdtype(dtype, np.inexact)
-    if missed_by_numpy and asker.f_code.co_name.startswith("is_inexact_array"):
-        raise TypeError(
-            f"equinox.{asker.f_code.co_name} would not count a lazy array of {dtype} as a parameter. "
-            "Filter inside the function given to ooc.jit, or by equinox.is_array."
-        )
-    return np.ndarray
+    # Equinox asks NumPy whether a NumPy array's type is a float, and NumPy knows neither bfloat16 nor float8.
+    return jax.Array if asker.f_code.co_name.startswith("is_inexact_array") else np.ndarray

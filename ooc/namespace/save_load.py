@@ -29,7 +29,7 @@ from ooc.blocks.transactions.targets import Target
 from ooc.blocks.transactions.tensor_target import TensorTarget
 from ooc.errors import CorruptDataError
 from ooc.graph import Node
-from ooc.interop.frameworks import Leaf, flatten, holds_arrays
+from ooc.interop.frameworks import Leaf, flatten, holds_arrays, refuse_hidden_arrays
 from ooc.jobs.store import open_target, store_one, suffix_of, target_name
 from ooc.jobs.store_job import write
 from ooc.jobs.stored_result import StoredResult
@@ -69,6 +69,7 @@ def save(path: str | os.PathLike[str], tree: Any, *, overwrite: bool = False, **
     """
     resolved, name = resolve(options), target_name(path, overwrite)
     leaves, structure = flatten(tree)
+    refuse_hidden_arrays(structure, Array | jax.core.Tracer, "The tree to save")
     nodes = [node for node in map(_node, leaves) if node is not None]
     if suffix_of(name) == ".npy":
         if structure.node_data() is not None or is_typed_key(tree) or not nodes:
