@@ -19,7 +19,7 @@ from ooc.ops.movement import subscripts
 _ARRAY = "array"
 
 
-class _Request(NamedTuple):
+class _AtCall(NamedTuple):
     """All of a call but its arrays, in a form that can be hashed, so that like calls share a trace."""
 
     method: str
@@ -77,10 +77,10 @@ class IndexedUpdate:
         # Outside x64 mode JAX would narrow an array of 64 bits, and could not count a huge one's elements.
         is_wide = jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype
         narrows = not (is_wide or jax.config.jax_enable_x64)
-        request = _Request(method, tuple(map(_pattern, items)), tuple(sorted(keywords.items())), narrows)
+        call = _AtCall(method, tuple(map(_pattern, items)), tuple(sorted(keywords.items())), narrows)
         arrays = [item for item in items if hasattr(item, "shape")]
         with jax.enable_x64(not narrows or x.size > np.iinfo(np.int32).max):
-            return _jitted()(request, x, arrays, values, masks[0] if by_choosing else None)
+            return _jitted()(call, x, arrays, values, masks[0] if by_choosing else None)
 
 
 def _item(item: Any) -> Any:
@@ -117,7 +117,7 @@ def _pattern(item: Any) -> Any:
     return _ARRAY if hasattr(item, "shape") else str(item) if isinstance(item, bool) else item
 
 
-def _in_jax(request: _Request, x: jax.Array, arrays: list, values: list, mask: jax.Array | None) -> jax.Array:
+def _in_jax(call: _AtCall, x: jax.Array, arrays: list, values: list, mask: jax.Array | None) -> jax.Array:
     remaining = iter(arrays)
 
     def item(pattern: Any) -> Any:
@@ -125,12 +125,12 @@ def _in_jax(request: _Request, x: jax.Array, arrays: list, values: list, mask: j
             return next(remaining) if pattern == _ARRAY else pattern == "True"
         return slice(*pattern) if isinstance(pattern, tuple) else pattern
 
-    if request.narrows:
+    if call.narrows:
         with jax.enable_x64(False):
             types = [jax.dtypes.canonicalize_dtype(value.dtype) for value in values]
         values = [v if jax.typeof(v).weak_type else v.astype(t) for v, t in zip(values, types, strict=True)]
-    indexed = x.at[tuple(map(item, request.pattern))]
-    result = getattr(indexed, request.method)(*values, **dict(request.keywords))
+    indexed = x.at[tuple(map(item, call.pattern))]
+    result = getattr(indexed, call.method)(*values, **dict(call.keywords))
     return result if mask is None else jnp.where(jnp.expand_dims(mask, range(mask.ndim, x.ndim)), result, x)
 
 
