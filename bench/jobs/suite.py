@@ -1,7 +1,7 @@
 """The jobs of the benchmark, with every length multiplied by a scale."""
 
 from bench.harness.inputs import Input
-from bench.jobs import everyday, library
+from bench.jobs import everyday, library, models
 from bench.jobs.arrays import Expression
 
 PEERS = ("Dask", "Cubed", "blosc2")
@@ -121,5 +121,6 @@ def jobs(scale):
             memory=max(round(1e9 * scale**2), memory),
         ),
         *library.jobs(scale, memory, square),
+        *models.jobs(scale),
         *everyday.jobs(scale),
     ]

@@ -17,6 +17,7 @@ from ooc.jobs.deferred import is_deferred
 from ooc.kernel import Fold
 from ooc.scheduler.fusion.cuts import fuse
 from ooc.scheduler.fusion.pushdown import push_down
+from ooc.scheduler.fusion.runs import Runs
 from ooc.scheduler.machine import Machine
 
 # A sum of this many terms takes longer to repeat than to read back.
@@ -58,5 +59,5 @@ def shared_by_slabs(x: Node, slab: Shape, machine: Machine) -> list[Node]:
         # since an axis of length 1 is simplified away.
         for start in {0, (length - 2) // 2, length - 2} if side < length else ():
             thin = [range(start, start + 2) if i == axis else range(n) for i, n in enumerate(x.shape)]
-            needed.update(fuse(push_down([graph.sliced(x, thin)]), machine).kept)
+            needed.update(fuse(Runs(push_down([graph.sliced(x, thin)]), machine), machine).kept)
     return [node for node in graph.walk([x], lambda n: () if n in needed else n.operands) if node in needed]

@@ -23,6 +23,8 @@ from ooc import graph
 from ooc.graph import Apply, Node, Source, View
 from ooc.kernel import Fold, Tile
 from ooc.scheduler.fusion.draft import Draft, Term, draft_of
+from ooc.scheduler.fusion.inlining import inlined
+from ooc.scheduler.fusion.runs import Runs
 from ooc.scheduler.machine import Machine
 from ooc.work import Work
 
@@ -55,20 +57,19 @@ class Fusion:
 
 
 def fuse(
-    outputs: Sequence[Node],
+    runs: Runs,
     machine: Machine,
     cut: Iterable[Node] = (),
     *,
     merge: Merge = "widely",
     lane_bytes: int = 0,
 ) -> Fusion:
-    """The stages that compute `outputs`, with at least the values in `cut` kept."""
-    nodes = graph.walk(outputs)
-    cuts = set(cut)
+    """The stages that compute `runs.outputs`, with at least the values in `cut` kept."""
+    nodes, cuts = runs.nodes, {*cut, *runs.cuts()}
     _cut_what_must_be_read(nodes, cuts)
     _cut_long_kernels(nodes, cuts)
     for remaining in reversed(range(_MOST_ROUNDS)):
-        fusion = _stages(outputs, nodes, cuts, merge, lane_bytes)
+        fusion = _stages(runs, cuts, merge, lane_bytes)
         repeated = _worth_keeping(fusion.drafts, machine) - cuts
         if not repeated:
             return fusion
@@ -77,15 +78,14 @@ def fuse(
             if remaining
             else {n for n in nodes if isinstance(n, Apply) and isinstance(n.kernel, Fold)}
         )
-    return _stages(outputs, nodes, cuts, merge, lane_bytes)
+    return _stages(runs, cuts, merge, lane_bytes)
 
 
 def fuse_as_before(
-    outputs: Sequence[Node], cuts: Iterable[int], lane_bytes: int, merges: Sequence[Sequence]
+    runs: Runs, cuts: Iterable[int], lane_bytes: int, merges: Sequence[Sequence]
 ) -> Fusion | None:
     """The stages that had these cuts, lanes and `Draft.merges`, or None if they are no longer possible."""
-    nodes = graph.walk(outputs)
-    apart = _drafts(outputs, nodes, {nodes[place] for place in cuts}, lane_bytes)
+    apart = _drafts(runs, {runs.nodes[place] for place in cuts}, lane_bytes)
     unused = {d.results[0].slot: (d, needs) for d, needs in zip(apart.drafts, apart.needs, strict=True)}
 
     def merged(slot: int, *absorbed: Sequence) -> tuple[Draft, set[int]]:
@@ -116,26 +116,19 @@ def _cut_what_must_be_read(nodes: list[Node], cuts: set[Node]) -> None:
 
 def _cut_long_kernels(nodes: list[Node], cuts: set[Node]) -> None:
     """Cut where a kernel would hold too many operations, at an operand with many under it and few bytes."""
-    # The operations that a kernel ending at each node would hold. Under different views the same
-    # operation is different work, so a view renames them.
+    # The operations that a kernel ending at each node would hold.
     cones: dict[Node, frozenset[int]] = {}
     last_use = {x: node for node in nodes for viewed in node.operands for x in [graph.unview(viewed)[0]]}
 
-    def cone(operand: Node, labels: tuple[int, ...]) -> frozenset[int]:
-        x, axes = graph.unview(operand)
-        members = cones.get(x) if x not in cuts else None
-        members = members or frozenset([hash(x)] if x.size > 1 else [])
-        # -1 stands for None, whose hash differs between processes.
-        places = tuple(-1 if axis is None else labels[axis] for axis in axes)
-        same = all(place in (-1, axis) for axis, place in enumerate(places))
-        return members if same else frozenset(hash((places, member)) for member in members)
+    def cone(x: Node) -> frozenset[int]:
+        return (x not in cuts and cones.get(x)) or frozenset([hash(x)] if x.size > 1 else [])
 
     for node in nodes:
         if not isinstance(node, Apply):
             continue
         inner = [graph.unview(x)[0] for x in node.operands]
         while True:
-            members = frozenset([hash(node)]).union(*map(cone, node.operands, node.labels))
+            members = inlined(node, cone)
             fused = [x for x in inner if x in cones and x not in cuts]
             if len(members) <= _MOST_OPERATIONS or not fused:
                 break
@@ -147,11 +140,9 @@ def _cut_long_kernels(nodes: list[Node], cuts: set[Node]) -> None:
                 cones.pop(x, None)
 
 
-def _stages(
-    outputs: Sequence[Node], nodes: list[Node], cuts: set[Node], merge: Merge, lane_bytes: int
-) -> Fusion:
+def _stages(runs: Runs, cuts: set[Node], merge: Merge, lane_bytes: int) -> Fusion:
     while True:
-        fusion = _drafts(outputs, nodes, cuts, lane_bytes)
+        fusion = _drafts(runs, cuts, lane_bytes)
         # One draft may have fused a value before another found that it has to be cut.
         if not any(
             term.node in cuts and term.node != fusion.values[draft.results[0].slot]
@@ -165,35 +156,40 @@ def _stages(
     return replace(fusion, drafts=drafts, needs=needs)
 
 
-def _drafts(outputs: Sequence[Node], nodes: list[Node], cuts: set[Node], lane_bytes: int) -> Fusion:
-    """A stage for each output, and for each cut that they need."""
-    values = list(outputs)
+def _drafts(runs: Runs, cuts: set[Node], lane_bytes: int) -> Fusion:
+    """A stage for each output, and for each cut that they need. Those of one run share a stage."""
+    values = list(runs.outputs)
     slots: dict[Node, list[int]] = defaultdict(list)
-    for slot, node in enumerate(outputs):
+    for slot, node in enumerate(runs.outputs):
         slots[node].append(slot)
     kept: dict[Node, int] = {}
     needed: set[Node] = set()
     drafts: list[Draft] = []
     needs: list[list[Node]] = []
+
+    def add(draft: Draft, root: Node | None = None) -> None:
+        loads = [term.node for term in draft.terms if term.loaded]
+        under = graph.walk(loads, lambda n: n.operands if n == root or n not in cuts else ())
+        drafts.append(draft)
+        needs.append([x for x in under if x in cuts and x != root])
+        needed.update(needs[-1])
+
     # Consumers come first, so whether a value is cut and still needed is settled before its turn.
-    for node in reversed(nodes):
+    for node in reversed(runs.order):
         if node in needed:
             if node not in slots:
                 slots[node].append(len(values))
                 values.append(node)
             kept[node] = slots[node][0]
-        for slot in slots.get(node, ()):
-            draft = draft_of(node, slot, cuts, lane_bytes)
-            loads = [term.node for term in draft.terms if term.loaded]
-            under = graph.walk(loads, lambda n, root=node: n.operands if n == root or n not in cuts else ())  # type: ignore[misc]
-            drafts.append(draft)
-            needs.append([x for x in under if x in cuts and x != node])
-            needed.update(needs[-1])
+        if node not in runs.anchors:
+            for slot in slots.get(node, ()):
+                add(draft_of(node, slot, cuts, lane_bytes), node)
+        elif node == (anchors := runs.anchors[node])[0] and any(x in slots for x in anchors):
+            add(runs.draft({slot: x for x in anchors for slot in slots.get(x, ())}))
     drafts.reverse()
     requires = [{kept[x] for x in wanted} for wanted in reversed(needs)]
-    return Fusion(
-        values, kept, drafts, requires, tuple(i for i, node in enumerate(nodes) if node in cuts), lane_bytes
-    )
+    places = tuple(i for i, node in enumerate(runs.nodes) if node in cuts)
+    return Fusion(values, kept, drafts, requires, places, lane_bytes)
 
 
 def _merged(
@@ -213,7 +209,7 @@ def _merged(
     sharers: dict[tuple[int, bytes], list[int]] = defaultdict(list)
     for i in sorted(range(len(drafts)), key=level.__getitem__):
         draft = drafts[i]
-        by_worth = sorted(draft.terms, key=lambda t: (t.loaded, -t.node.nbytes))
+        by_worth = sorted(() if draft.is_run else draft.terms, key=lambda t: (t.loaded, -t.node.nbytes))
         keys = list(dict.fromkeys((level[i], term.shared) for term in by_worth if term.shared))
         candidates = dict.fromkeys(j for key in keys for j in sharers[key][-_MERGE_CANDIDATES:])
         home = next(

@@ -83,6 +83,8 @@ class Draft:
     widened: bool = False
     # The `merges` of each draft that it has absorbed.
     absorbed: tuple[tuple, ...] = ()
+    # A resident run is complete as it is. See `runs.py`.
+    is_run: bool = False
 
     @property
     def merges(self) -> tuple:

@@ -24,6 +24,8 @@ class Limits(NamedTuple):
     # Merging the rows and columns of a product repeats its operands, which pays only for a selection that is
     # this many times smaller than the product, such as the diagonal.
     thinness: int
+    # Up to this size a value is computed once, in a resident run, unless little of it is selected.
+    resident_bytes: int = 0
 
 
 LIMITS = Limits(selections=16, moves=12, thinness=200)
@@ -67,9 +69,11 @@ def _push_all(
     """An equivalent of each selection with the kernel outermost, or None to compute `node` as it is."""
     if len(selections) > limits.selections + uses or any(len(m) > limits.moves for m in selections.values()):
         return None
+    selected = sum(selection.size for selection in selections)
+    if node.nbytes <= limits.resident_bytes and 2 * selected >= node.size:
+        return None
     if isinstance(node.kernel, Elementwise):
         return {selection: _through_elementwise(node, moves) for selection, moves in selections.items()}
-    selected = sum(selection.size for selection in selections)
     if selected > node.size:
         return None
     new = {}

@@ -27,6 +27,8 @@ from ooc.scheduler.tiling import Tiling
 IN_MEMORY = Destination(stored=False)
 # A spill takes its chunks from the tiles that write it, so it has none while those are chosen.
 SPILL = Destination()
+# A checkpoint copies this much of the values in memory, so that the job can go on while they are saved.
+MOST_IN_MEMORY_TO_COPY = 4 * 2**20
 
 
 class PlanBuilder:
@@ -40,8 +42,6 @@ class PlanBuilder:
         )
         if self.returned_bytes > machine.memory:
             raise DoesNotFitError(None)
-        # A checkpoint copies the values in memory while they are in use.
-        self.copies = 2 if resumable else 1
         self._last_use = {slot: number for number, needs in enumerate(fusion.needs) for slot in needs}
         self._in_memory: set[int] = set()
         self._earlier_results: dict[Node, Node] = {}
@@ -56,7 +56,8 @@ class PlanBuilder:
 
     @property
     def _reserved(self) -> int:
-        return self.returned_bytes + self.bytes_in_memory * self.copies
+        copied = min(self.bytes_in_memory, MOST_IN_MEMORY_TO_COPY) if self.resumable else 0
+        return self.returned_bytes + self.bytes_in_memory + copied
 
     def keep_in_memory(self, slot: int) -> None:
         self._in_memory.add(slot)

@@ -21,6 +21,7 @@ from ooc.graph import Node
 from ooc.kernel import Fold, Kernel, Scan, Tile, numpy_semantics
 from ooc.scheduler.fusion.cuts import fuse_as_before
 from ooc.scheduler.fusion.pushdown import Limits, push_down
+from ooc.scheduler.fusion.runs import Runs
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination, Output, Plan
 from ooc.scheduler.planning.builder import PlanBuilder
@@ -77,8 +78,9 @@ def plan_from(
         raise CannotRestoreError(
             "one run had several workers and the other did not, so they add up differently"
         )
+    runs = Runs(pushed, machine, limits.resident_bytes)
     fusion = fuse_as_before(
-        pushed, decisions["cuts"], decisions["lane bytes"], [stage["merges"] for stage in decisions["stages"]]
+        runs, decisions["cuts"], decisions["lane bytes"], [stage["merges"] for stage in decisions["stages"]]
     )
     if fusion is None:
         raise CannotRestoreError(_OTHER_RELEASE)

@@ -15,13 +15,14 @@ from dataclasses import replace
 
 from ooc import graph
 from ooc.blocks.boxes import Shape
-from ooc.graph import Apply, Gather, Node
+from ooc.graph import Apply, Gather, Node, Source
 from ooc.scheduler.fusion import pushdown
 from ooc.scheduler.fusion.cuts import Fusion, Merge, fuse
 from ooc.scheduler.fusion.draft import Draft
+from ooc.scheduler.fusion.runs import Runs, resident_bytes
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination, Output, Plan
-from ooc.scheduler.planning.builder import IN_MEMORY, PlanBuilder
+from ooc.scheduler.planning.builder import IN_MEMORY, MOST_IN_MEMORY_TO_COPY, PlanBuilder
 from ooc.scheduler.planning.chunking import LARGEST_CHUNK, default_chunks, spill_chunks
 from ooc.scheduler.planning.refusal import DoesNotFitError, refusal
 from ooc.scheduler.planning.replay import replayed
@@ -35,7 +36,10 @@ from ooc.work import Work
 # Intermediate results stay in memory within this share of the budget. A resumable job writes them
 # with every checkpoint and a cluster sends them to every worker, so those keep few.
 _IN_MEMORY_SHARE = 8
-_MOST_IN_MEMORY_TO_COPY = 4 * 2**20
+# Runs hand all their values on that way, and their stages need less memory for themselves.
+_IN_MEMORY_SHARE_WITH_RUNS = 3
+# About what planning takes for each node of a graph.
+_PLANNING_SECONDS = 1e-3
 # An output is small when its stage reads an input this many times larger (benchmark: column-sums).
 _SMALL_OUTPUT = 16
 # A default chunk takes no more than this share of the budget, since it is assembled and written whole.
@@ -51,39 +55,71 @@ def make_plan(
     def plan_afresh() -> Plan:
         if machine.has_cache:
             return sparing_plan(lambda less: make_plan(nodes, outputs, less, resumable=resumable), machine)
-        planner = _Planner(pushdown.push_down(nodes), outputs, machine, resumable)
+        plans = list(_with_runs(nodes, outputs, machine, resumable))
+        if plans and not _could_gain_by_fusing(plans[0], nodes):
+            return plans[0]
+        planner = _Planner(nodes, outputs, machine, resumable)
         try:
-            return planner.best(machine)
+            plans.append(planner.best(machine))
         except DoesNotFitError as error:
-            raise refusal(planner.feasible, machine, planner.nodes, outputs, error.draft) from None
+            if not plans:
+                raise refusal(planner.feasible, machine, planner.nodes, outputs, error.draft) from None
+        return min(plans, key=lambda plan: plan.score)
 
     return replayed(nodes, (tuple(outputs), machine, resumable), plan_afresh)
+
+
+def _with_runs(
+    nodes: Sequence[Node], outputs: Sequence[Output], machine: Machine, resumable: bool
+) -> list[Plan]:
+    """A plan with resident runs, if the job has any that fit."""
+    limit = resident_bytes(nodes, machine)
+    for smaller in filter(None, (limit, limit // 2, limit // 8)):
+        with suppress(DoesNotFitError):
+            return [_Planner(nodes, outputs, machine, resumable, smaller).best(machine)]
+    return []
+
+
+def _could_gain_by_fusing(plan: Plan, nodes: Sequence[Node]) -> bool:
+    """Whether spills and second passes, which runs may have caused, take longer than another planning."""
+    walked = graph.walk(nodes)
+    inputs = sum(x.nbytes for x in walked if isinstance(x, Source) and x.reader.layout.stored)
+    outputs = sum(x.nbytes for x in plan.values[: plan.output_count] if x.destination.stored)
+    needless = Work(read_bytes=plan.bytes_read - inputs, written_bytes=plan.bytes_written - outputs)
+    return plan.machine.rates.seconds(needless) > min(len(walked) * _PLANNING_SECONDS, plan.seconds / 4)
 
 
 class _Planner:
     """Its methods take the machine again, because a refusal tries other amounts of memory."""
 
     def __init__(
-        self, nodes: list[Node], outputs: Sequence[Output], machine: Machine, resumable: bool
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[Output],
+        machine: Machine,
+        resumable: bool,
+        resident: int = 0,
     ) -> None:
-        self.nodes, self.outputs, self.resumable = nodes, outputs, resumable
-        self.fusion = fuse(nodes, machine)
+        self.limits = pushdown.LIMITS._replace(resident_bytes=resident)
+        self.nodes, self.outputs, self.resumable = pushdown.push_down(nodes, self.limits), outputs, resumable
+        self.runs = Runs(self.nodes, machine, resident)
+        self.fusion = fuse(self.runs, machine)
 
     def best(self, machine: Machine) -> Plan:
         plan, fusion = self.feasible(machine)
         if len(fusion.drafts) > 1:
             with suppress(DoesNotFitError):
-                lanes = fuse(self.nodes, machine, lane_bytes=_lane_bytes(machine))
+                lanes = fuse(self.runs, machine, lane_bytes=_lane_bytes(machine))
                 if lanes.cuts != fusion.cuts and (other := self._plan(lanes, machine, {})).score < plan.score:
                     plan, fusion = other, lanes
         if any(draft.widened for draft in fusion.drafts):
             with suppress(DoesNotFitError):
-                apart = fuse(self.nodes, machine, merge="strictly", lane_bytes=fusion.lane_bytes)
+                apart = fuse(self.runs, machine, merge="strictly", lane_bytes=fusion.lane_bytes)
                 if (other := self._plan(apart, machine, {})).score < plan.score * _APART_GAIN:
                     plan, fusion = other, apart
         if wanted := _badly_laid_out(plan, fusion):
             with suppress(DoesNotFitError):
-                copied = fuse(self.nodes, machine, {*fusion.kept, *wanted}, lane_bytes=fusion.lane_bytes)
+                copied = fuse(self.runs, machine, {*fusion.kept, *wanted}, lane_bytes=fusion.lane_bytes)
                 other = self._plan(copied, machine, wanted)
                 moved, other_moved = (p.bytes_read + p.bytes_written for p in (plan, other))
                 if other.score < plan.score * _COPY_GAIN or other_moved < moved * _COPY_BYTES_GAIN:
@@ -98,7 +134,7 @@ class _Planner:
             try:
                 return self._plan(fusion, machine, {}), fusion
             except DoesNotFitError as error:
-                if error.draft is None:
+                if error.draft is None or error.draft.is_run:
                     raise
                 if len(error.draft.results) > 1:
                     merge = "strictly" if error.draft.widened else "never"
@@ -111,17 +147,20 @@ class _Planner:
                     if not more:
                         raise
                     cuts |= more
-                fusion = fuse(self.nodes, machine, cuts, merge=merge)
+                fusion = fuse(self.runs, machine, cuts, merge=merge)
 
     def _plan(self, fusion: Fusion, machine: Machine, wanted: dict[Node, Shape]) -> Plan:
         """`wanted` has, for some spills, the tile in which a later stage would like to read them."""
         builder = PlanBuilder(fusion, self.outputs, machine, self.resumable)
-        room = (machine.memory - builder.returned_bytes) // _IN_MEMORY_SHARE // builder.copies
-        if self.resumable or not machine.local:
-            room = min(room, _MOST_IN_MEMORY_TO_COPY)
+        left = machine.memory - builder.returned_bytes
+        room = left // _IN_MEMORY_SHARE // (2 if self.resumable else 1)
+        if self.runs.anchors:
+            room = left // _IN_MEMORY_SHARE_WITH_RUNS
+        elif self.resumable or not machine.local:
+            room = min(room, MOST_IN_MEMORY_TO_COPY)
         for draft in fusion.drafts:
             _add_stage(builder, draft, room, wanted)
-        return builder.plan(pushdown.LIMITS)
+        return builder.plan(self.limits)
 
 
 def _lane_bytes(machine: Machine) -> int:

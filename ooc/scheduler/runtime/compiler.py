@@ -18,6 +18,7 @@ from ooc import compat
 from ooc.blocks.boxes import Shape
 from ooc.kernel import Elementwise, Fold, Map, Scan, State, Tile, numpy_semantics
 from ooc.scheduler.program import Binding, Call, Load, Phase, Program, Windows, extents, windows_at
+from ooc.scheduler.run import Run
 from ooc.scheduler.runtime import platforms
 from ooc.scheduler.runtime.states import traced_init
 
@@ -191,6 +192,10 @@ def _trace(
     real: Mapping[int, Any],
 ) -> tuple[tuple, tuple]:
     sizes = variant.tile
+    if phase.calls and isinstance(run := phase.calls[0].kernel, Run):
+        unpacked = (_unpacked(load, x, sizes) for load, x in zip(phase.loads, tiles, strict=True))
+        results = run(_tile(phase.calls[0], variant), *unpacked)
+        return (), tuple(results[write.value[1]] for write in phase.writes)
     values = [
         _traced(_unpacked(load, x, sizes), load.labels) for load, x in zip(phase.loads, tiles, strict=True)
     ]
