@@ -25,6 +25,10 @@ def digest_of(*parts: object) -> bytes:
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).digest()
 
 
+def _digest_over(form: str, operands: Sequence[Node]) -> bytes:
+    return hashlib.blake2b(b"".join([form.encode(), *[x.digest for x in operands]]), digest_size=16).digest()
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     """An array value. Nodes are equal when their digests are."""
@@ -32,11 +36,16 @@ class Node:
     operands: tuple[Node, ...]
     shape: Shape
     dtype: np.dtype
+    # The `repr` of its description. That takes most of the time of making a node, so copies share it.
+    form: str = field(init=False)
     digest: bytes = field(init=False)
 
     def __post_init__(self) -> None:
-        operands = [operand.digest for operand in self.operands]
-        object.__setattr__(self, "digest", digest_of(self.description(), operands))
+        vars(self)["form"] = repr(self.description())
+        vars(self).update(self._digests())
+
+    def _digests(self) -> dict[str, bytes]:
+        return {"digest": _digest_over(self.form, self.operands)}
 
     def parameters(self) -> tuple:
         """The constructor's arguments after `operands`."""
@@ -47,7 +56,10 @@ class Node:
         return type(self).__name__, self.shape, self.dtype.char, *self.parameters()[2:]
 
     def with_operands(self, operands: Sequence[Node]) -> Node:
-        return type(self)(tuple(operands), *self.parameters())
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self), operands=tuple(operands))
+        vars(copy).update(copy._digests())
+        return copy
 
     @property
     def ndim(self) -> int:
@@ -147,10 +159,10 @@ class Apply(Node):
     # The digest that the results of one call share.
     call: bytes = field(init=False)
 
-    def __post_init__(self) -> None:
-        operands = [operand.digest for operand in self.operands]
-        object.__setattr__(self, "call", digest_of(self.description()[:-1], operands))
-        object.__setattr__(self, "digest", digest_of(self.call, self.index))
+    def _digests(self) -> dict[str, bytes]:
+        # The description ends with the index.
+        call = _digest_over(self.form.rpartition(",")[0], self.operands)
+        return {"call": call, "digest": hashlib.blake2b(call + b"%d" % self.index, digest_size=16).digest()}
 
     def description(self) -> tuple:
         types = [dtype.char for dtype in self.dtypes]
@@ -466,7 +478,8 @@ def structure_digest(roots: Sequence[Node]) -> str:
     position = {node: i for i, node in enumerate(walk(roots))}
     digest = hashlib.sha256()
     for node in position:
-        description = node.description()[:-1] if isinstance(node, Source) else node.description()
-        digest.update(digest_of(description, [position[x] for x in node.operands]))
+        form = repr(node.description()[:-1]) if isinstance(node, Source) else node.form
+        text = f"({form}, {[position[x] for x in node.operands]})"
+        digest.update(hashlib.blake2b(text.encode(), digest_size=16).digest())
     digest.update(digest_of([position[root] for root in roots]))
     return digest.hexdigest()

@@ -39,7 +39,7 @@ LAYERS = {
     "ooc.blocks.formats": ["flat collection", "zarr", "registry"],
     "ooc.ops": ["core", "elementwise", "reductions", "ordering", "movement", "products creation"],
     "ooc.scheduler": ["program", "fusion reading", "planning runtime", "executors", "execute"],
-    "ooc.bridge": ["equations", "loops", "rules host", "lowering", "tracing"],
+    "ooc.bridge": ["equations", "loops", "rules host", "lowering", "templates", "tracing"],
     "ooc.genomics": ["genotypes", "io", "counts"],
 }
 # Dask's extra brings the first. The second is used if the user has it, and an error says how to get it.

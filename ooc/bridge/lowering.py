@@ -56,6 +56,11 @@ class Lowering:
         self._procedures: dict[int, Any] = {}
         self._constants: dict[int, tuple[Any, Node]] = {}
 
+    @property
+    def runs_at_the_call(self) -> bool:
+        """Whether it has met an equation that cannot be lazy, such as a callback."""
+        return None in self._kernels.values()
+
     def evaluate(
         self,
         closed: Any,

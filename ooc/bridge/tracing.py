@@ -9,7 +9,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -21,7 +21,8 @@ from ooc.bridge import fallback, positions
 from ooc.bridge.arguments import opaque
 from ooc.bridge.closures import Snapshot
 from ooc.bridge.equations import as_key, is_key
-from ooc.bridge.lowering import Lowering, value_node
+from ooc.bridge.lowering import value_node
+from ooc.bridge.templates import Template
 from ooc.graph import Node
 from ooc.interop.frameworks import Leaf, flatten, refuse_hidden_arrays
 from ooc.ops.core import as_node
@@ -132,19 +133,21 @@ class _Trace:
     statics: Snapshot
     # The leaves of the result that are no arrays, by their position among all its leaves.
     settings: dict[int, Any]
-    lowering: Lowering = field(default_factory=Lowering)
+
+    def __post_init__(self) -> None:
+        # The gradient of an integer has no values.
+        self.wanted = [i for i, aval in enumerate(self.jaxpr.out_avals) if aval.dtype != jax.dtypes.float0]
+        self.template = Template(self.jaxpr, self.wanted)
 
     def results(self, arguments: Sequence[Node]) -> Any:
         avals = self.jaxpr.out_avals
-        # The gradient of an integer has no values.
-        wanted = [i for i, aval in enumerate(avals) if aval.dtype != jax.dtypes.float0]
-        nodes = dict(zip(wanted, self.lowering.evaluate(self.jaxpr, arguments, wanted=wanted), strict=True))
+        nodes = dict(zip(self.wanted, self.template.results(arguments), strict=True))
         leaves: list[Any] = [
             Array(nodes[i], _weak=aval.weak_type) if i in nodes else np.zeros(aval.shape, aval.dtype)
             for i, aval in enumerate(avals)
         ]
         # No lazy array has the type of a key.
-        keys = [i for i in wanted if is_key(avals[i])]
+        keys = [i for i in nodes if is_key(avals[i])]
         for i, data in zip(keys, fallback.computed([nodes[i] for i in keys]), strict=True):
             leaves[i] = as_key(data, avals[i])
         return self.layout.unflatten(_merged(leaves, self.settings))
