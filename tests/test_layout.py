@@ -20,7 +20,7 @@ EXTRAS = SETTINGS["project"]["optional-dependencies"]
 # that share its own. Every folder stands here. The order of other files follows from their imports.
 LAYERS = {
     "ooc": [
-        "errors units work",
+        "errors units work transposing",
         "forks",
         "options",
         "blocks",

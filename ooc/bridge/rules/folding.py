@@ -19,13 +19,14 @@ from ooc.graph import Node
 from ooc.kernel import Elementwise, Fold, Scan, State, Tile
 from ooc.ops.core import cast
 from ooc.ops.movement import shapes
-from ooc.ops.ordering.sorting import mirror_negatives, searchsorted
+from ooc.ops.ordering.sorting import searchsorted
 from ooc.ops.ordering.top_k import top_k
 from ooc.ops.products.contract import contract
 from ooc.ops.reductions import functions as reductions
 from ooc.ops.reductions import scans
 from ooc.ops.reductions.extremes import worst
 from ooc.ops.reductions.folds import elements
+from ooc.ops.reductions.keys import mirror_negatives
 from ooc.work import Work
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,10 +23,13 @@ from ooc.ops.reductions import functions as reductions
 from ooc.ops.reductions.folds import accumulator, elements
 from ooc.work import Work
 
+# On a CPU single numbers are added this many at a time, so that their slots stay in its caches.
+_BLOCK = 2**15
+
 
 @dataclass(frozen=True)
 class ScatterAdd(Fold):
-    """Operands are the updates, their positions, and an iota over the table's rows."""
+    """Operands are the updates or one for all, their positions, and an iota over the table's rows."""
 
     @property
     def name(self) -> str:
@@ -35,32 +39,56 @@ class ScatterAdd(Fold):
         return Work(operations=10 * elements(tile) + 30 * math.prod(tile.operand_shape(1)))
 
     def scratch(self, tile: Tile) -> int:
-        width = accumulator(tile.dtypes[0]).itemsize
+        width, count = accumulator(tile.dtypes[0]).itemsize, math.prod(tile.operand_shape(1))
         table = 2 * width * math.prod(tile.shape) + 24 * tile.shape[0]
-        return width * elements(tile) + 24 * math.prod(tile.operand_shape(1)) + table
+        return width * max(elements(tile), count) + 24 * count + table
 
     def init(self, tile: Tile) -> State:
         return jnp.zeros(tile.shape, accumulator(tile.dtypes[0]))
 
     def step(self, tile: Tile, state: State, *operands: jax.Array) -> State:
         updates, positions, rows = operands
-        positions = tile.mask(positions.astype(np.int64), -1, 1).ravel()
-        updates = tile.align(updates, tile.labels[0], [*tile.labels[1], *range(1, tile.ndim)])
-        updates = updates.reshape(positions.size, *tile.shape[1:]).astype(state.dtype)
+        signed = np.int32 if np.can_cast(positions.dtype, np.int32) else np.int64
+        positions = tile.mask(positions.astype(signed), -1, 1).ravel()
+        if updates.ndim:
+            updates = tile.align(updates, tile.labels[0], [*tile.labels[1], *range(1, tile.ndim)])
+            updates = updates.reshape(positions.size, *tile.shape[1:])
 
-        def added(table: jax.Array, slots: jax.Array, wanted: jax.Array) -> jax.Array:
-            return table.at[jnp.where(wanted, slots, rows.size)].add(updates, mode="drop")
+        def added(table: jax.Array, find: Callable[[jax.Array], tuple[jax.Array, jax.Array]]) -> jax.Array:
+            """`find` gives the slots of some positions in the table, and whether they have one."""
+
+            def add(table: jax.Array, positions: jax.Array, updates: jax.Array) -> jax.Array:
+                slots, wanted = find(positions.astype(np.int64))
+                slots = jnp.where(wanted, slots, rows.size).astype(
+                    np.int32 if rows.size < 2**31 else np.int64
+                )
+                return table.at[slots].add(
+                    updates.astype(table.dtype), mode="drop", wrap_negative_indices=False
+                )
+
+            def add_block(number: jax.Array, table: jax.Array) -> jax.Array:
+                # The last block overlaps the one before.
+                start = jnp.minimum(number * _BLOCK, positions.size - _BLOCK)
+                block, terms = (
+                    lax.dynamic_slice_in_dim(x, start, _BLOCK) if x.ndim else x for x in (positions, updates)
+                )
+                return add(table, jnp.where(jnp.arange(_BLOCK) >= number * _BLOCK - start, block, -1), terms)
+
+            if tile.platform == "cpu" and tile.ndim == 1 and positions.size > 4 * _BLOCK:
+                return lax.fori_loop(0, -(-positions.size // _BLOCK), add_block, table)
+            return add(table, positions, updates)
 
         def to_consecutive_rows(table: jax.Array) -> jax.Array:
-            return added(
-                table, positions - rows[0], (positions >= rows[0]) & (positions < rows[0] + rows.size)
-            )
+            return added(table, lambda at: (at - rows[0], (at >= rows[0]) & (at < rows[0] + rows.size)))
 
         def to_any_rows(table: jax.Array) -> jax.Array:
             ordered = jnp.sort(rows)
-            slots = bisect(ordered, positions, "left")
-            sums = added(jnp.zeros_like(table), slots, ordered[slots] == positions)
-            return table + sums[bisect(ordered, rows, "left")]
+
+            def find(at: jax.Array) -> tuple[jax.Array, jax.Array]:
+                slots = bisect(ordered, at, "left")
+                return slots, ordered[slots] == at
+
+            return table + added(jnp.zeros_like(table), find)[bisect(ordered, rows, "left")]
 
         # Indexing the result reaches the iota, which may then hold any rows in any order.
         steps = jnp.arange(rows.size)
@@ -83,9 +111,7 @@ def scatter_add(rows: int, positions: Operand, updates: Operand) -> Node:
     positions, updates = as_node(positions), as_node(updates)
     if positions.dtype.kind not in "iub":
         raise TypeError(f"The positions have dtype {positions.dtype}. Pass integers.")
-    if not updates.ndim:
-        updates = graph.broadcast(updates, positions.shape)
-    if updates.shape[: positions.ndim] != positions.shape:
+    if updates.ndim and updates.shape[: positions.ndim] != positions.shape:
         raise ValueError(
             f"The updates' shape {updates.shape} must begin with the positions', {positions.shape}."
         )

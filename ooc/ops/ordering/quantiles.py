@@ -13,13 +13,13 @@ import numpy as np
 from ooc import graph
 from ooc.blocks.dtypes import BEYOND_NUMPY, is_inexact
 from ooc.graph import Node
-from ooc.kernel import Map, Tile
+from ooc.kernel import Tile
 from ooc.ops.core import Operand, as_node, holds_nodes
-from ooc.ops.ordering.sorting import comparisons, sorted_along
+from ooc.ops.ordering.sorting import Sorting, sorted_along
 from ooc.ops.reductions.folds import elements
 from ooc.ops.reductions.functions import Axes, kept_axes, named, reduced_axes, refuse_out
 from ooc.ops.sealing import plus_zero, sealed
-from ooc.work import Work
+from ooc.transposing import transposed
 
 # Hyndman and Fan's alpha and beta.
 _CONTINUOUS = {
@@ -55,7 +55,7 @@ def _place(method: str, n: jax.Array, q: jax.Array) -> tuple[jax.Array, Any]:
 
 
 @dataclass(frozen=True)
-class Quantile(Map):
+class Quantile(Sorting):
     """Operands are the values and a vector of quantiles, whose axis leads the result."""
 
     method: str
@@ -64,19 +64,22 @@ class Quantile(Map):
 
     @property
     def name(self) -> str:
-        return "median" if self.method == "median" else "quantile"
+        return self.with_route("median" if self.method == "median" else "quantile")
 
-    def work(self, tile: Tile) -> Work:
-        return Work(comparisons=comparisons(elements(tile), math.prod(tile.sizes[tile.ndim :])))
+    def lane(self, tile: Tile) -> int:
+        return math.prod(tile.sizes[tile.ndim :])
 
     def scratch(self, tile: Tile) -> int:
         return elements(tile) * (4 * tile.dtypes[0].itemsize + 5) + 48 * math.prod(tile.shape)
 
     def __call__(self, tile: Tile, *operands: jax.Array) -> jax.Array:
         x, q = operands
-        lanes = tile.align(x, tile.labels[0], range(1, len(tile.sizes))).reshape(*tile.shape[1:], -1)
-        missing = jnp.isnan(lanes).sum(-1, np.int32, keepdims=True)
-        lanes, n = sorted_along(lanes, lanes.ndim - 1), (lanes.shape[-1] - missing).astype(np.float64)
+        order = np.argsort(tile.labels[0]).tolist()
+        lanes = transposed(x, order, tile.platform).reshape(*tile.shape[1:], -1)
+        lanes = sorted_along(lanes, lanes.ndim - 1, in_numpy=self.in_numpy)
+        # NaN comes last, so only a lane that is to go without them needs a count.
+        missing = jnp.isnan(lanes if self.skip_nan else lanes[..., -1:]).sum(-1, np.int32, keepdims=True)
+        n = (lanes.shape[-1] - missing).astype(np.float64)
         position, weight = _place(self.method, n, q)
 
         def at(index: jax.Array) -> jax.Array:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -14,27 +15,21 @@ from jax import lax
 from numpy.lib.array_utils import normalize_axis_index
 
 from ooc import graph
-from ooc.blocks.dtypes import is_inexact
+from ooc.blocks.dtypes import BFLOAT16, FLOAT8, is_inexact
 from ooc.graph import Node
 from ooc.kernel import Fold, Map, State, Tile
 from ooc.ops import elementwise
 from ooc.ops.core import Operand, as_node, cast
 from ooc.ops.elementwise import ufunc
+from ooc.ops.ordering import numpy_sort
 from ooc.ops.reductions.extremes import worst
 from ooc.ops.reductions.folds import elements
+from ooc.ops.reductions.keys import from_keys, order_key, to_keys
+from ooc.transposing import transposed
 from ooc.work import Work
 
 # Up to this many candidates, comparing with each is faster than bisection.
 _FEW = 16
-
-
-def order_key(x: jax.Array) -> jax.Array:
-    """Integers in the order of the real values `x`: NaN is greatest, and the two zeros are equal."""
-    if not is_inexact(x.dtype):
-        return x.astype(np.uint8) if x.dtype == bool else x
-    bits = lax.bitcast_convert_type(x, np.dtype(f"i{x.dtype.itemsize}"))
-    top = np.iinfo(bits.dtype).max
-    return jnp.where(jnp.isnan(x), top, jnp.where(bits < 0, -(bits & top), bits))
 
 
 def sort_keys(x: jax.Array, descending: bool = False) -> list[jax.Array]:
@@ -48,22 +43,22 @@ def sort_keys(x: jax.Array, descending: bool = False) -> list[jax.Array]:
     return keys
 
 
-def mirror_negatives(bits: jax.Array) -> jax.Array:
-    """The bits of floats as integers in the same order, and the other way round."""
-    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+def _along(axis: int, change: Callable[[jax.Array], jax.Array], keys: jax.Array) -> jax.Array:
+    """`change`, which works on the rows of a tile on a CPU, along any axis."""
+    order = [*range(axis), *range(axis + 1, keys.ndim), axis]
+    return transposed(change(transposed(keys, order, "cpu")), np.argsort(order).tolist(), "cpu")
 
 
-def sorted_along(x: jax.Array, axis: int, descending: bool = False) -> jax.Array:
+def sorted_along(x: jax.Array, axis: int, descending: bool = False, in_numpy: bool = False) -> jax.Array:
     if x.dtype.kind == "c":
         return lax.sort([*sort_keys(x, descending), x], axis, num_keys=3)[-1]
+    if x.dtype in FLOAT8:
+        # In some of these types the bits of the greatest key are a number, and not NaN.
+        return sorted_along(x.astype(BFLOAT16), axis, descending, in_numpy).astype(x.dtype)
     # XLA sorts a lone array of integers about ten times faster than anything else.
-    if not is_inexact(x.dtype):
-        return ~lax.sort(~x, axis) if descending else lax.sort(x, axis)
-    integers = np.dtype(f"i{x.dtype.itemsize}")
-    flip = integers.type(-descending)
-    keys = mirror_negatives(lax.bitcast_convert_type(x, integers)) ^ flip
-    keys = lax.sort(jnp.where(jnp.isnan(x), np.iinfo(integers).max, keys), axis)
-    return lax.bitcast_convert_type(mirror_negatives(keys ^ flip), x.dtype)
+    keys = to_keys(x, descending)
+    keys = _along(axis, numpy_sort.sort, keys) if in_numpy else lax.sort(keys, axis)
+    return from_keys(keys, x.dtype, descending)
 
 
 def comparisons(count: int, lane: int) -> float:
@@ -72,7 +67,32 @@ def comparisons(count: int, lane: int) -> float:
 
 
 @dataclass(frozen=True)
-class Sort(Map):
+class Sorting(Map):
+    """A kernel that sorts the lanes of its first operand, in XLA or in NumPy."""
+
+    in_numpy: bool = field(default=False, repr=False, kw_only=True)
+
+    @abstractmethod
+    def lane(self, tile: Tile) -> int:
+        """How many elements are sorted together."""
+
+    def with_route(self, name: str) -> str:
+        return f"{name} (numpy)" if self.in_numpy else name
+
+    def routed(self, tile: Tile, features: frozenset[str], may_call_python: bool) -> Sorting:
+        return replace(self, in_numpy=may_call_python and numpy_sort.suits(tile, self.lane(tile)))
+
+    @property
+    def calls_python(self) -> bool:
+        return self.in_numpy
+
+    def work(self, tile: Tile) -> Work:
+        count = comparisons(elements(tile), self.lane(tile))
+        return Work(comparisons=count / numpy_sort.SPEED_UP if self.in_numpy else count)
+
+
+@dataclass(frozen=True)
+class Sort(Sorting):
     """A stable sort. The second operand is an iota along the lane, which marks its label."""
 
     descending: bool
@@ -82,10 +102,10 @@ class Sort(Map):
 
     @property
     def name(self) -> str:
-        return "argsort" if self.positions else "sort"
+        return self.with_route("argsort" if self.positions else "sort")
 
-    def work(self, tile: Tile) -> Work:
-        return Work(comparisons=comparisons(elements(tile), tile.operand_shape(1)[0]))
+    def lane(self, tile: Tile) -> int:
+        return tile.operand_shape(1)[0]
 
     def scratch(self, tile: Tile) -> int:
         return elements(tile) * (3 * tile.dtypes[0].itemsize + 16 * self.positions)
@@ -93,11 +113,15 @@ class Sort(Map):
     def __call__(self, tile: Tile, *operands: jax.Array) -> jax.Array:
         x, axis = tile.align(operands[0], tile.labels[0]), tile.labels[1][0]
         if not self.positions:
-            return sorted_along(x, axis, self.descending)
+            return sorted_along(x, axis, self.descending, self.in_numpy)
         keys = sort_keys(x, self.descending)
         places = lax.broadcasted_iota(np.int64, x.shape, axis)
         if x.dtype.itemsize <= 4 and x.shape[axis] <= 2**31:
-            return lax.sort(keys[0].astype(np.int64) << 31 | places, axis) & (2**31 - 1)
+            both = keys[0].astype(np.int64) << 31 | places
+            return sorted_along(both, axis, in_numpy=self.in_numpy) & (2**31 - 1)
+        if self.in_numpy:
+            signed = keys[0] ^ np.uint64(2**63) if x.dtype == np.uint64 else keys[0]
+            return _along(axis, numpy_sort.argsort, signed.astype(np.int64))
         return lax.sort([*keys, places], axis, num_keys=len(keys))[-1]
 
 

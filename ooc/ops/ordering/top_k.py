@@ -16,9 +16,10 @@ from numpy.lib.array_utils import normalize_axis_index
 from ooc import graph
 from ooc.kernel import Fold, State, Tile
 from ooc.ops.core import Operand, as_node
-from ooc.ops.ordering.sorting import comparisons, mirror_negatives, order_key
+from ooc.ops.ordering.sorting import comparisons
 from ooc.ops.reductions.extremes import NOWHERE
 from ooc.ops.reductions.folds import elements
+from ooc.ops.reductions.keys import mirror_negatives, order_key
 from ooc.work import Work
 
 # Up to this k, two rankings are merged by comparing all pairs, which is faster than XLA's sort.

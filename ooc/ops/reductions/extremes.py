@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,13 +12,18 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+from jax import lax
 
-from ooc.blocks.dtypes import FLOAT8, is_inexact
+from ooc.blocks.dtypes import BFLOAT16, FLOAT8, is_inexact
 from ooc.kernel import State, Tile
 from ooc.ops.reductions.folds import Reduction, as_result, elements, over_rows, row_by_row
+from ooc.ops.reductions.keys import from_keys, order_key, to_keys
 from ooc.work import Work
 
 NOWHERE = np.iinfo(np.int64).max
+_FLOATS = (np.float16, BFLOAT16, np.float32, np.float64)
+# On a shorter row, setting up the vector registers takes longer than they save.
+_SHORTEST_ROW = 32
 
 
 def worst(dtype: np.dtype, largest: bool) -> Any:
@@ -35,6 +41,24 @@ def worst(dtype: np.dtype, largest: bool) -> Any:
 def _best(x: jax.Array, axes: Sequence[int], largest: bool) -> jax.Array:
     """The extreme of real values, with `axes` kept. It cannot be trusted where there is a NaN."""
     return (jnp.max if largest else jnp.min)(x, axes, keepdims=True, initial=worst(x.dtype, largest))
+
+
+def _by_keys(tile: Tile) -> bool:
+    """Whether to search with `_greatest_key`: on a CPU, along long rows of real numbers."""
+    row = itertools.takewhile(lambda label: label >= tile.ndim, reversed(tile.labels[0]))
+    long = math.prod(tile.sizes[label] for label in row) >= _SHORTEST_ROW
+    dtype = tile.dtypes[0]
+    return tile.platform == "cpu" and long and (dtype.kind in "biu" or dtype in _FLOATS)
+
+
+def _greatest_key(keys: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """The greatest of some integers (benchmark: square-max, tall-argmax).
+
+    XLA stores the operand of a lone reduction first. A joint one becomes a single loop of vector
+    instructions, together with the work that makes the operand, and is several times as fast.
+    """
+    least = np.asarray(worst(keys.dtype, largest=True))
+    return lax.max(*lax.reduce((keys, keys), (least, least), lambda a, b: tuple(map(lax.max, a, b)), axes))
 
 
 @dataclass(frozen=True)
@@ -57,6 +81,12 @@ class Extreme(Reduction):
 
     def step(self, tile: Tile, state: State, *operands: jax.Array) -> State:
         (x,), axes = operands, tile.folded_axes()
+        if _by_keys(tile):
+            keys = to_keys(x, descending=not self.largest, nan_last=not self.skip_nan)
+            key = _greatest_key(tile.mask(keys, worst(keys.dtype, largest=True)), axes)
+            best = from_keys(key, x.dtype, descending=not self.largest)
+            best = jnp.where(jnp.isnan(best), np.nan, best) if is_inexact(x.dtype) else best
+            return self.combine(state, as_result(tile, best))
         fill = worst(x.dtype, self.largest)
         x = tile.mask(x, np.nan if self.skip_nan else fill)
         best = _best(jnp.where(jnp.isnan(x), fill, x) if self.skip_nan else x, axes, self.largest)
@@ -112,8 +142,12 @@ class ArgExtreme(Reduction):
         # Padding can only tie when every value is the worst, and then the tile's first element wins.
         lanes = tile.align(tile.mask(x, fill), tile.labels[0], [*range(tile.ndim), *labels])
         lanes = lanes.reshape(*tile.shape, math.prod(extents))
-        by_rows = row_by_row(tile) and x.dtype.kind != "c"
-        local = self._first_best_row(jnp.moveaxis(lanes, -1, 0)) if by_rows else self._first_best(lanes)
+        if _by_keys(tile) and lanes.shape[-1] <= 2**31:
+            local = self._first_best_key(lanes)
+        elif row_by_row(tile) and x.dtype.kind != "c":
+            local = self._first_best_row(jnp.moveaxis(lanes, -1, 0))
+        else:
+            local = self._first_best(lanes)
         if x.dtype.kind == "c" or (is_inexact(x.dtype) and tile.platform != "cpu"):
             # A parallel reduction finds some NaN, but not always the first.
             missing = jnp.isnan(lanes)
@@ -126,6 +160,17 @@ class ArgExtreme(Reduction):
         )
         value = jnp.take_along_axis(lanes, local[..., None], -1)[..., 0]
         return self.combine(state, (value, position, seen))
+
+    def _first_best_key(self, lanes: jax.Array) -> jax.Array:
+        keys, axes = order_key(lanes), [lanes.ndim - 1]
+        if not self.largest:
+            keys = jnp.where(jnp.isnan(lanes), keys, ~keys)
+        # Positions count down, so that the first has the greatest.
+        last = 2**31 - 1
+        places = last - lax.broadcasted_iota(np.int32, lanes.shape, axes[0])
+        if keys.dtype.itemsize <= 4:
+            return last - (_greatest_key(keys.astype(np.int64) << 31 | places, axes) & last)
+        return last - _greatest_key(jnp.where(keys == _greatest_key(keys, axes)[..., None], places, 0), axes)
 
     def _first_best_row(self, rows: jax.Array) -> jax.Array:
         def challenge(row: jax.Array, leader: State) -> State:

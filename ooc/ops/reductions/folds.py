@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ _BLOCK = 32
 # XLA adds up a tile of this many elements itself, and would fuse a product into the addition unrounded. A
 # larger one goes to the CPU's library, which does not, and which a seal would slow.
 _MOST_IN_XLAS_OWN_SUM = 4096
+# Rows up to this length are added up column by column, which is three times as fast (narrow-normalise).
+_SHORT_ROW = 8
 
 
 def accumulator(dtype: np.dtype) -> np.dtype:
@@ -73,9 +76,11 @@ def _sums(
     `terms` gets the tile or some rows of it, with all its axes.
     """
     x, *masks = operands
-    if tile.platform != "cpu" or elements(tile) <= _MOST_IN_XLAS_OWN_SUM:
-        x = sealed(x)
     axes = tile.folded_axes()
+    in_library = tile.platform == "cpu" and elements(tile) > _MOST_IN_XLAS_OWN_SUM
+    by_columns = in_library and x.ndim - 1 in axes and 1 < x.shape[-1] <= _SHORT_ROW and tile.ndim > 0
+    if by_columns or not in_library:
+        x = sealed(x)
     masks = [tile.align(mask, tile.labels[1], tile.labels[0]) for mask in masks]
     if any(tile.labels[0][axis] in tile.extents for axis in axes):
         column = [size if axis in axes else 1 for axis, size in enumerate(x.shape)]
@@ -90,7 +95,9 @@ def _sums(
     # XLA adds up one plain term well, and in a tree, which counts where there are no bits to spare.
     if not row_by_row(tile) or (x.dtype.itemsize > 4 and len(dtypes) == 1):
         parts = chosen(x, *masks)
-        if len(parts) > 1 and x.ndim - 1 in axes and x.shape[-1] % _BLOCK == 0 and x.dtype.kind != "c":
+        if by_columns:
+            parts = [functools.reduce(lax.add, jnp.split(part, x.shape[-1], -1)) for part in parts]
+        elif len(parts) > 1 and x.ndim - 1 in axes and x.shape[-1] % _BLOCK == 0 and x.dtype.kind != "c":
             parts = _block_sums(parts)
         return [as_result(tile, part.sum(axes, part.dtype)) for part in parts]
     rows = [part.reshape(-1, *part.shape[len(axes) :]) for part in (x, *masks)]

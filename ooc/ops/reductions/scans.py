@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -21,10 +23,41 @@ from ooc.ops.reductions.folds import accumulator, elements
 from ooc.ops.reductions.functions import Type, narrowed, refuse_out, total_type, without_nan
 from ooc.work import Work
 
+# So many rows are scanned side by side, so that one addition need not wait for the one before.
+_ROWS_AT_ONCE = 8
+
 
 def _identity(multiply: bool, dtype: np.dtype) -> np.ndarray:
     """What leaves the first element as it is. For a sum that is -0, since 0 + -0 is 0."""
     return np.array(1 if multiply else complex(-0.0, -0.0) if dtype.kind == "c" else -0.0).astype(dtype)
+
+
+def _along_rows(
+    advance: Callable, carry: jax.Array, x: jax.Array, dtype: np.dtype
+) -> tuple[State, jax.Array]:
+    """`lax.scan` along the last axis, a few rows at a time (benchmark: tall-cumsum).
+
+    Going down all the rows for each column would take each element from another cache line.
+    """
+    rows, before = x.reshape(-1, x.shape[-1]), carry.reshape(-1, 1)
+    count = min(len(rows), _ROWS_AT_ONCE)
+    read = functools.partial(lax.dynamic_slice, slice_sizes=(count, 1), allow_negative_indices=False)
+    write = functools.partial(lax.dynamic_update_slice, allow_negative_indices=False)
+
+    def scan_group(group: jax.Array, done: State) -> State:
+        # A last group that would stick out is moved back inside, and repeats a few rows.
+        first = group * count
+
+        def take_column(column: jax.Array, state: State) -> State:
+            running, values = advance(state[0], read(rows, (first, column)))
+            return running, write(state[1], values, (first, column))
+
+        running, result = lax.fori_loop(0, rows.shape[1], take_column, (read(before, (first, 0)), done[1]))
+        return write(done[0], running, (first, 0)), result
+
+    empty = lax.empty(before.shape, before.dtype), lax.empty(rows.shape, dtype)
+    after, result = lax.fori_loop(0, -(-len(rows) // count), scan_group, empty)
+    return after.reshape(carry.shape), result.reshape(x.shape)
 
 
 @dataclass(frozen=True)
@@ -52,12 +85,15 @@ class Cumulative(Scan):
     def step(self, tile: Tile, carry: State, *operands: jax.Array) -> tuple[State, jax.Array]:
         assert tile.scanned is not None
         join = jnp.multiply if self.multiply else jnp.add
-        lanes = jnp.moveaxis(tile.align(operands[0], tile.labels[0]), tile.scanned, 0)
+        values = tile.align(operands[0], tile.labels[0])
 
         def advance(running: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
             running = join(running, x.astype(running.dtype))
             return running, running.astype(self.dtype)
 
+        if tile.platform == "cpu" and tile.labels[0][-1] == tile.scanned == tile.ndim - 1 and carry.size > 1:
+            return _along_rows(advance, carry, values, self.dtype)
+        lanes = jnp.moveaxis(values, tile.scanned, 0)
         if tile.platform == "cpu":
             # A plain loop is many times faster there than XLA's parallel scan.
             carry, result = lax.scan(advance, carry, lanes)
