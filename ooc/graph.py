@@ -445,16 +445,21 @@ def walk(
     roots: Iterable[Node], operands: Callable[[Node], Sequence[Node]] = lambda n: n.operands
 ) -> list[Node]:
     """Each distinct node under `roots`, operands first."""
-    done: dict[Node, None] = {}
+    # By digest, which hashes several times as fast as a node does.
+    done: dict[bytes, Node] = {}
     stack = [(root, False) for root in reversed(list(roots))]
     while stack:
         node, expanded = stack.pop()
         if expanded:
-            done[node] = None
-        elif node not in done:
+            done[node.digest] = node
+        elif node.digest in done:
+            continue
+        elif below := operands(node):
             stack.append((node, True))
-            stack.extend((x, False) for x in reversed(operands(node)) if x not in done)
-    return list(done)
+            stack += [(x, False) for x in reversed(below) if x.digest not in done]
+        else:
+            done[node.digest] = node
+    return list(done.values())
 
 
 def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:

@@ -12,10 +12,10 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from ooc import graph
-from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
 from ooc.blocks.workspaces.base import Checkpoint, Workspace
 from ooc.cache import HeldTiles
+from ooc.graph import Node
 from ooc.options import Options
 from ooc.scheduler import caching, room
 from ooc.scheduler.executors.choice import executor_for
@@ -78,7 +78,7 @@ class _Execution:
         self._sinks = dict(enumerate(sinks))
         self._in_memory: dict[int, ValueInMemory] = {}
         # The values that earlier stages made, once something has read them.
-        self._readers: dict[int, Reader] = {}
+        self._sources: dict[int, Node] = {}
         # The spills that no stage needs any more, but that the last checkpoint may.
         self._spent: list[int] = []
         self._spill_bytes = plan.spill_bytes
@@ -118,7 +118,7 @@ class _Execution:
             self._saved_share = self._share()
         needs = stage.needs
         self.executor.await_writes(needs)
-        with prepared(stage.bound({slot: self._reader(slot) for slot in needs}), self._workspace) as ready:
+        with prepared(stage.bound({slot: self._source(slot) for slot in needs}), self._workspace) as ready:
             sinks = [self._sink(slot) for slot in stage.slots]
             self.executor.run(ready, sinks, plan.machine, skip, partial, self)
         del ready, sinks
@@ -140,7 +140,7 @@ class _Execution:
     def _forget(self, slots: list[int]) -> None:
         plan = self._plan
         for slot in slots:
-            self._readers.pop(slot, None)
+            self._sources.pop(slot, None)
             self._in_memory.pop(slot, None)
             if slot >= plan.output_count and slot in self._sinks:
                 self.executor.await_writes([slot])
@@ -161,10 +161,10 @@ class _Execution:
     def _sink(self, slot: int) -> Sink:
         return self._in_memory[slot] if slot in self._in_memory else self._sinks[slot]
 
-    def _reader(self, slot: int) -> Reader:
-        if slot not in self._readers:
-            self._readers[slot] = self._sink(slot).reader()
-        return self._readers[slot]
+    def _source(self, slot: int) -> Node:
+        if slot not in self._sources:
+            self._sources[slot] = graph.source(self._sink(slot).reader())
+        return self._sources[slot]
 
     def close(self) -> None:
         with ExitStack() as cleanup:
@@ -173,8 +173,8 @@ class _Execution:
             cleanup.callback(self._progress.close)
             cleanup.callback(self._saver.shutdown)
 
-    def earlier_value(self, slot: int) -> Reader | None:
-        return self._reader(slot) if self._made_by[slot] < self._stage else None
+    def earlier_value(self, slot: int) -> Node | None:
+        return self._source(slot) if self._made_by[slot] < self._stage else None
 
     def advanced(self, steps: float = 1) -> None:
         self._steps += steps
@@ -207,7 +207,7 @@ class _Execution:
                 self._saving.result()
 
     def _bytes_in_memory(self) -> int:
-        return sum(value.array.nbytes for value in self._in_memory.values())
+        return sum(self._plan.values[slot].nbytes for slot in self._in_memory)
 
     def _checkpoint(self, stage: int, tasks: int, partial: Partial, writes: Sequence[Future]) -> None:
         drop, self._spent = self._spent, []

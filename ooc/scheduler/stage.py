@@ -41,6 +41,14 @@ class EarlierResult(StandIn):
         self.slot = slot
 
 
+def bound_input(node: Node, values: Mapping[int, Node]) -> Node:
+    """`node`, with the source in `values` for each earlier result under it."""
+    if isinstance(node, Source):
+        return values[node.reader.slot] if isinstance(node.reader, EarlierResult) else node
+    sources = (x for x in graph.walk([node]) if isinstance(x, Source))
+    return graph.substitute([node], {x: bound_input(x, values) for x in sources})[0]
+
+
 class Task(NamedTuple):
     # Which panel of each parallel label.
     panel: Shape
@@ -99,18 +107,13 @@ class Stage:
         mirror = self.program.mirror
         return math.prod(self.counts) * ((1 + 1 / self.counts[mirror[0]]) / 2 if mirror else 1)
 
-    @property
+    @functools.cached_property
     def needs(self) -> set[int]:
         return {reader.slot for reader in graph.readers(self.inputs) if isinstance(reader, EarlierResult)}
 
-    def bound(self, values: Mapping[int, Reader]) -> Stage:
-        """The stage, reading earlier results from `values`."""
-        real: dict[Node, Node] = {
-            node: graph.source(values[node.reader.slot])
-            for node in graph.walk(self.inputs)
-            if isinstance(node, Source) and isinstance(node.reader, EarlierResult)
-        }
-        return replace(self, inputs=tuple(graph.substitute(self.inputs, real))) if real else self
+    def bound(self, values: Mapping[int, Node]) -> Stage:
+        """The stage, with the source in `values` for each earlier result."""
+        return replace(self, inputs=tuple(bound_input(x, values) for x in self.inputs)) if values else self
 
     def tasks(self) -> Iterator[Task]:
         labels, parts = self.tiling.order[: len(self.program.parallel)], self.tiling.parts

@@ -11,6 +11,7 @@ from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
 from ooc.blocks.workspaces.base import Workspace
 from ooc.cache import HeldTiles
+from ooc.graph import Node
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Plan
 from ooc.scheduler.runtime.stream import Clock, Partial
@@ -22,7 +23,7 @@ class Observer(Protocol):
 
     clock: Clock
 
-    def earlier_value(self, slot: int) -> Reader | None:
+    def earlier_value(self, slot: int) -> Node | None:
         """The value in `slot`, if a stage before the running one made it. Its writes may be pending."""
 
     def advanced(self, steps: float = 1) -> None:

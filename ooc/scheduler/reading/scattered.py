@@ -76,7 +76,7 @@ def with_stand_ins(inputs: Sequence[Node], stand_in: Callable[[PreparedGather], 
 
 
 def prepares(stage: Stage) -> bool:
-    return any(isinstance(node, PreparedGather) for node in graph.walk(stage.inputs))
+    return any(isinstance(node, PreparedGather) for node in graph.walk(x for x in stage.inputs if x.operands))
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import mmap
+import threading
 import time
 import weakref
 from contextlib import suppress
@@ -106,7 +107,15 @@ class ValueInMemory(MemorySink):
     """A result that later stages use in place. If it is one tile, it stays where its kernel left it."""
 
     def __init__(self, shape: Shape, dtype: np.dtype) -> None:
-        self.shape, self.dtype, self.array = shape, dtype, _allocated(shape, dtype)
+        self.shape, self.dtype, self._lock = shape, dtype, threading.Lock()
+        self._array: np.ndarray | None = None
+
+    @property
+    def array(self) -> np.ndarray:  # type: ignore[override]
+        with self._lock:
+            if self._array is None:
+                self._array = _allocated(self.shape, self.dtype)
+            return self._array
 
     def adopt(self, values: np.ndarray) -> None:
-        self.array = values
+        self._array = values

@@ -16,9 +16,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ooc import graph
-from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
-from ooc.graph import Node, Source
+from ooc.graph import Node
 from ooc.scheduler import room
 from ooc.scheduler.plan import Plan
 from ooc.scheduler.reading.costs import profile, read_cost
@@ -28,7 +27,7 @@ from ooc.scheduler.runtime.prefetch import Feed, Prefetcher
 from ooc.scheduler.runtime.stage_kernels import StageKernels
 from ooc.scheduler.runtime.stream import Clock, Stream
 from ooc.scheduler.runtime.workshop import Workshop
-from ooc.scheduler.stage import EarlierResult, Stage
+from ooc.scheduler.stage import EarlierResult, Stage, bound_input
 
 # The cache of kernels has room for this many besides those that the job has used.
 _MOST_KERNELS_AHEAD = 16
@@ -57,7 +56,7 @@ class _WriteBehind(NamedTuple):
 
 class Overlap:
     def __init__(
-        self, plan: Plan, first: int, workshop: Workshop, clock: Clock, begun: Callable[[int], Reader | None]
+        self, plan: Plan, first: int, workshop: Workshop, clock: Clock, begun: Callable[[int], Node | None]
     ) -> None:
         """It starts at stage `first`. `begun` gives the value in a slot, if an earlier stage made it."""
         self._plan, self._number, self._clock, self._begun = plan, first, clock, begun
@@ -153,12 +152,12 @@ class Overlap:
     def _read_first_tiles(self, later: int) -> bool:
         """Whether there was room for all that can be read yet."""
         stage, now = self._plan.stages[later], self._number
-        if prepares(stage):
-            # Its tiles come from what is prepared, which also takes the memory that they would wait in.
-            return False
-        if not any(stage.tiling.load_bytes):
-            return True
         if later not in self._coming:
+            if prepares(stage):
+                # Its tiles come from what is prepared, which also takes the memory that they would wait in.
+                return False
+            if not any(stage.tiling.load_bytes):
+                return True
             prefetcher = Prefetcher(stage, self._workshop)
             self._coming[later] = _Coming(prefetcher, prefetcher.slow_feeds())
         coming = self._coming[later]
@@ -183,14 +182,12 @@ class Overlap:
 
     def _readable(self, node: Node) -> Node | None:
         """`node` bound, unless it needs a value that is not complete."""
-        bound: dict[Node, Node] = {}
-        for x in graph.walk([node]):
-            if isinstance(x, Source) and isinstance(x.reader, EarlierResult):
-                slot = x.reader.slot
-                if any(slot in write.slots for write in self._writes) or not (reader := self._begun(slot)):
-                    return None
-                bound[x] = graph.source(reader)
-        return graph.substitute([node], bound)[0] if bound else node
+        values: dict[int, Node] = {}
+        for slot in (reader.slot for reader in graph.readers([node]) if isinstance(reader, EarlierResult)):
+            if any(slot in write.slots for write in self._writes) or (source := self._begun(slot)) is None:
+                return None
+            values[slot] = source
+        return bound_input(node, values)
 
     def _trim(self, last: bool) -> None:
         """Have the allocator return what XLA has freed, but not after every stage: it is wanted again."""

@@ -112,6 +112,8 @@ class Feed:
     held: HeldTiles | None
     # All of the node's values, if they are in memory.
     values: np.ndarray | None = None
+    # Its only tile, if kernels can use that where it lies.
+    whole: Ready | None = None
 
     def origin(self, at: Shape) -> Shape:
         return tuple(
@@ -169,7 +171,9 @@ class Prefetcher:
         for feed in self._distinct:
             feed.node = bound.inputs[feed.load.input]
             feed.values = None if feed.slow else view_in_memory(feed.node)
-            if feed.nbytes >= SMALL_BYTES:
+            if feed.tiles == 1 and not feed.host and _is_usable_in_place(feed.values, feed.shape):
+                feed.whole = Ready(feed.values)
+            elif feed.nbytes >= SMALL_BYTES:
                 shelf = (feed.host or feed.device).shelf
                 for _ in range(min(shelf.capacity, feed.tiles) - shelf.taken - len(shelf.free)):
                     if (buffer := self._workshop.buffers.reuse(feed.shape, feed.node.dtype)) is None:
@@ -179,7 +183,7 @@ class Prefetcher:
     def close(self) -> None:
         """Give the buffers back. Tiles and shelves refer to each other, and would await the collector."""
         for feed in self._distinct:
-            feed.values = None
+            feed.values = feed.whole = None
             for keeper in filter(None, (feed.device, feed.host)):
                 while keeper.tiles:
                     keeper.tiles.popitem()[1].release()
@@ -189,6 +193,8 @@ class Prefetcher:
     def has_room(self, step: Step) -> bool:
         wanted: dict[_Shelf, set[Shape]] = {}
         for feed in self._feeds[step.phase]:
+            if feed.whole:
+                continue
             origin = feed.origin(step.at)
             for keeper in (feed.device, feed.host):
                 if keeper is None or keeper.shelf.find(origin):
@@ -199,7 +205,7 @@ class Prefetcher:
     def request(self, step: Step) -> tuple[list[Future | Ready], list[LoadedTile]]:
         """The step's tiles on the device, and the entries to release once its kernel has finished."""
         in_use: list[LoadedTile] = []
-        futures = [self._tile(feed, feed.origin(step.at), in_use) for feed in self._feeds[step.phase]]
+        futures = [feed.whole or self._tile(feed, feed.origin(step.at), in_use) for feed in self._feeds[step.phase]]
         return futures, in_use
 
     def _tile(self, feed: Feed, origin: Shape, in_use: list[LoadedTile]) -> Future | Ready:
@@ -226,7 +232,7 @@ class Prefetcher:
 
     def _start_reading(self, feed: Feed, origin: Shape, keeper: _Keeper, threaded: bool) -> LoadedTile:
         buffers, shelf, dtype = self._workshop.buffers, keeper.shelf, feed.node.dtype
-        if (lying := _usable_in_place(feed, origin)) is not None:
+        if _is_usable_in_place(lying := _tile_in_memory(feed, origin), feed.shape):
             return LoadedTile(shelf, Ready(lying), None)
         if held := feed.held:
             if origin in held.tiles:
@@ -272,9 +278,8 @@ def _tile_in_memory(feed: Feed, origin: Shape) -> np.ndarray | None:
     return None if feed.values is None else feed.values[(*box_at(origin, feed.shape), ...)]
 
 
-def _usable_in_place(feed: Feed, origin: Shape) -> np.ndarray | None:
-    tile = _tile_in_memory(feed, origin)
-    if tile is None or tile.shape != feed.shape or not tile.flags.c_contiguous:
-        return None
+def _is_usable_in_place(tile: np.ndarray | None, shape: Shape) -> bool:
+    if tile is None or tile.shape != shape or not tile.flags.c_contiguous:
+        return False
     # JAX copies a buffer that is not aligned, into memory that the plan does not count.
-    return tile if tile.nbytes < THREADED_BYTES or tile.ctypes.data % ALIGNMENT == 0 else None
+    return tile.nbytes < THREADED_BYTES or tile.ctypes.data % ALIGNMENT == 0
