@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 
 from ooc import graph
+from ooc.blocks.io import durable
 from ooc.blocks.sink import Sink
 from ooc.blocks.workspaces.base import Checkpoint, Workspace
 from ooc.cache import HeldTiles
@@ -94,6 +95,8 @@ class _Execution:
         self._saver = ThreadPoolExecutor(1, "ooc-checkpoint")
         self._saving: Future | None = None
         self._saved_share, self._saved_time = 0.0, time.monotonic()
+        # How long the last checkpoint that stopped the job did so.
+        self._waited = 0.0
 
     def run(self, start: Checkpoint, cached: Mapping[Hashable, HeldTiles]) -> None:
         plan = self._plan
@@ -194,8 +197,11 @@ class _Execution:
         since = self._share() - self._saved_share
         if (in_memory := self._bytes_in_memory()) > room.MOST_COPIED_BYTES:
             wait = self._plan.machine.rates.seconds(Work(written_bytes=in_memory))
-            worked = max(since * self._seconds, time.monotonic() - self._saved_time)
-            if worked < _WORK_PER_WAIT * wait:
+            elapsed = time.monotonic() - self._saved_time
+            # The last wait also tells what syncing the outputs takes, which no estimate does.
+            if max(since * self._seconds, elapsed) < _WORK_PER_WAIT * wait or (
+                elapsed < min(_WORK_PER_WAIT * self._waited, _CHECKPOINT_SECONDS)
+            ):
                 return False
         if self._saving and not self._saving.done():
             return since >= _OVERDUE_SHARE
@@ -220,8 +226,7 @@ class _Execution:
         def save() -> None:
             for write in writes:
                 write.result()
-            for sink in sinks:
-                sink.sync()
+            durable.side_by_side(lambda sink: sink.sync(), sinks)
             # Later tasks go on writing to them while they are saved, unless the job waits.
             arrays = {
                 _name(slot): sink.array.copy() if copied else sink.array for slot, sink in in_memory.items()
@@ -235,6 +240,7 @@ class _Execution:
         self._saving = self._saver.submit(save)
         if not copied:
             self._await_checkpoint()
+            self._waited = time.monotonic() - self._saved_time
 
     def _open(self, slot: int, saved: dict[str, np.ndarray]) -> None:
         value = self._plan.values[slot]

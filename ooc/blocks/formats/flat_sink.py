@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -66,7 +66,7 @@ class FlatSink(LocalSink):
                     return f"the finished block at {origin} is damaged"
         return None
 
-    def finish(self) -> list[str]:
+    def finish(self, marks: Mapping[str, int] | None = None) -> list[str]:
         return [self.path]
 
 

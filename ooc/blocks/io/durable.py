@@ -2,12 +2,14 @@
 
 import ctypes
 import errno
+import functools
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+import stat
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from ooc.blocks.io import optional_calls
 from ooc.blocks.io.optional_calls import LIBC
@@ -16,7 +18,9 @@ _AT_FDCWD = -100
 # RENAME_EXCHANGE on Linux, and RENAME_SWAP on macOS.
 _EXCHANGE = 2
 _SYNC_FILE_RANGE_WRITE = 2
-_SYNC_THREADS = 8
+_THREADS, _WORTH_THREADS = 8, 16
+
+T = TypeVar("T")
 
 
 @contextmanager
@@ -76,16 +80,20 @@ def sync_path(path: str) -> None:
 
 
 def sync_paths(paths: Sequence[str]) -> None:
-    """`sync_path` for each. Requests that wait together share the disk's flushes."""
-    if len(paths) < 2 * _SYNC_THREADS:
-        return _sync_each(paths)
-    with ThreadPoolExecutor(_SYNC_THREADS, thread_name_prefix="ooc-sync") as pool:
-        list(pool.map(_sync_each, [paths[i::_SYNC_THREADS] for i in range(_SYNC_THREADS)]))
+    side_by_side(sync_path, paths)
 
 
-def _sync_each(paths: Sequence[str]) -> None:
-    for path in paths:
-        sync_path(path)
+def side_by_side(step: Callable[[T], object], items: Sequence[T]) -> None:
+    """Take a step that waits for the disk on each item. Requests that wait together share that time."""
+
+    def take_steps(share: Sequence[T]) -> None:
+        for item in share:
+            step(item)
+
+    if len(items) < _WORTH_THREADS:
+        return take_steps(items)
+    with ThreadPoolExecutor(_THREADS, thread_name_prefix="ooc-disk") as pool:
+        list(pool.map(take_steps, [items[i::_THREADS] for i in range(_THREADS)]))
 
 
 def write_file(path: str, *pieces: Any) -> None:
@@ -116,9 +124,27 @@ def remove(path: str) -> None:
     """Delete a file, link or folder, if it exists."""
     with suppress(FileNotFoundError):
         if os.path.isdir(path) and not os.path.islink(path):
+            _thin_out(path)
             shutil.rmtree(path)
         else:
             os.unlink(path)
+
+
+def _thin_out(path: str) -> None:
+    """Empty the crowded folders under `path`. On a disk that discards freed blocks, each removal waits."""
+    # The caller removes what is left, and reports any error. No thread can start while Python exits.
+    with suppress(AttributeError, OSError, RuntimeError):
+        for _, folders, files, descriptor in os.fwalk(path):
+            if len(folders) + len(files) >= _WORTH_THREADS:
+                side_by_side(functools.partial(_remove_in, descriptor), [*folders, *files])
+                folders.clear()
+
+
+def _remove_in(folder: int, name: str) -> None:
+    if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+        shutil.rmtree(name, dir_fd=folder)
+    else:
+        os.unlink(name, dir_fd=folder)
 
 
 def make_folders(path: str) -> list[str]:

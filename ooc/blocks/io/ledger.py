@@ -59,8 +59,11 @@ class LocalSink(Sink):
         """Prepare `path` for writing, keeping what it holds."""
 
     @abstractmethod
-    def finish(self) -> list[str]:
-        """Make `path` a complete array, and return what must still be synced. No write follows."""
+    def finish(self, marks: Mapping[str, int] | None = None) -> list[str]:
+        """Make `path` a complete array, and return what must still be synced. No write follows.
+
+        `marks` are the `ledger_marks` of `side`, which the many members of a group need list only once.
+        """
 
     @abstractmethod
     def _make_durable(self, records: list[Record]) -> list[Record]:
@@ -118,13 +121,12 @@ class LocalSink(Sink):
         return self._damage(self._recorded(marks))
 
     def _recorded(self, marks: Mapping[str, int]) -> Iterator[Record]:
-        layout = self._layout
-        for name in sorted(os.listdir(self.side)):
-            if name.startswith(f"{self.label}.") and name in marks:
-                with open(os.path.join(self.side, name), "r+b") as ledger:
-                    count = marks[name] // layout.size
-                    ledger.truncate(count * layout.size)
-                    yield from (layout.unpack(ledger.read(layout.size)) for _ in range(count))
+        layout, own = self._layout, f"{self.label}."
+        for name in sorted(name for name in marks if name.startswith(own)):
+            with open(os.path.join(self.side, name), "r+b") as ledger:
+                count = marks[name] // layout.size
+                ledger.truncate(count * layout.size)
+                yield from (layout.unpack(ledger.read(layout.size)) for _ in range(count))
 
 
 def ledger_marks(side: str) -> dict[str, int]:
@@ -143,6 +145,7 @@ def check_intact(what: str, side: str, sinks: Sequence[LocalSink], marks: Mappin
     present = ledger_marks(side)
     if any(present.get(name, 0) < length for name, length in marks.items()):
         raise CorruptDataError(f"the record of the finished part of {what} is gone")
+    listed = {name: marks[name] for name in present}
     for sink in sinks:
-        if damage := sink.damage(marks):
+        if damage := sink.damage(listed):
             raise CorruptDataError(f"in {what}, {damage}")

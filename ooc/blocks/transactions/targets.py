@@ -168,7 +168,8 @@ class LocalTarget(Target):
             old, new = os.stat(self.location).st_mode, os.stat(self.staged).st_mode
             if stat.S_IFMT(old) == stat.S_IFMT(new):
                 optional_calls.set_mode(self.staged, stat.S_IMODE(old) | (new & stat.S_IRWXU))
-        unsynced = [path for sink in self.sinks.values() for path in sink.finish()]
+        marks = ledger_marks(self.side)
+        unsynced = [path for sink in self.sinks.values() for path in sink.finish(marks)]
         if self.kind == "group":
             metadata = os.path.join(self.staged, METADATA)
             durable.write_file(metadata, json_bytes(group_metadata(uuid.uuid4().hex, self.facts)))

@@ -205,7 +205,9 @@ class Prefetcher:
     def request(self, step: Step) -> tuple[list[Future | Ready], list[LoadedTile]]:
         """The step's tiles on the device, and the entries to release once its kernel has finished."""
         in_use: list[LoadedTile] = []
-        futures = [feed.whole or self._tile(feed, feed.origin(step.at), in_use) for feed in self._feeds[step.phase]]
+        futures = [
+            feed.whole or self._tile(feed, feed.origin(step.at), in_use) for feed in self._feeds[step.phase]
+        ]
         return futures, in_use
 
     def _tile(self, feed: Feed, origin: Shape, in_use: list[LoadedTile]) -> Future | Ready:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -102,19 +102,20 @@ class ZarrSink(LocalSink):
                 return f"the finished chunk {key} is damaged"
         return None
 
-    def finish(self) -> list[str]:
+    def finish(self, marks: Mapping[str, int] | None = None) -> list[str]:
         for key in self.encoding.all_keys():
             if not os.path.exists(os.path.join(self.path, key)):
                 raise CorruptDataError(
                     f"Chunk {key} of {self.path!r} vanished before the commit. Store again."
                 )
         metadata = os.path.join(self.path, METADATA)
-        durable.write_file(metadata, json_bytes(self.encoding.metadata(self.write_id, self._zero_chunks())))
+        zeros = self._zero_chunks(ledger_marks(self.side) if marks is None else marks)
+        durable.write_file(metadata, json_bytes(self.encoding.metadata(self.write_id, zeros)))
         return [metadata, *self._changed_paths(self._unsynced)]
 
-    def _zero_chunks(self) -> Iterator[int]:
+    def _zero_chunks(self, marks: Mapping[str, int]) -> Iterator[int]:
         """The ledgers hold the writes of every process and every run, so only files with zeros are opened."""
-        records = itertools.chain(self._recorded(ledger_marks(self.side)), self._unsynced)
+        records = itertools.chain(self._recorded(marks), self._unsynced)
         for number, _, _, zeros, *_ in records:
             if zeros != _NO_ZEROS:
                 index = self.encoding.index_of(number)
