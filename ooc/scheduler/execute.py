@@ -195,7 +195,7 @@ class _Execution:
 
     def _is_due(self) -> bool:
         since = self._share() - self._saved_share
-        if (in_memory := self._bytes_in_memory()) > room.MOST_COPIED_BYTES:
+        if (in_memory := self._bytes_in_memory()) > room.MOST_IN_MEMORY_TO_COPY:
             wait = self._plan.machine.rates.seconds(Work(written_bytes=in_memory))
             elapsed = time.monotonic() - self._saved_time
             # The last wait also tells what syncing the outputs takes, which no estimate does.
@@ -221,7 +221,7 @@ class _Execution:
             del self._sinks[slot]
         sinks, in_memory = list(self._sinks.values()), dict(self._in_memory)
         writes = [*self.executor.pending_writes(), *writes]
-        copied = self._bytes_in_memory() <= room.MOST_COPIED_BYTES
+        copied = self._bytes_in_memory() <= room.MOST_IN_MEMORY_TO_COPY
 
         def save() -> None:
             for write in writes:

@@ -14,7 +14,7 @@ from ooc.scheduler.stage import Stage
 # Below this, handing a tile to a thread takes longer than reading or writing it (benchmark: small).
 THREADED_BYTES = 2**16
 # A checkpoint copies the values in memory, up to this much, so that the job need not wait for it.
-MOST_COPIED_BYTES = 4 * 2**20
+MOST_IN_MEMORY_TO_COPY = 4 * 2**20
 # The plan makes room for the first tiles of so many stages after the running one.
 _STAGES_AHEAD = 2
 
@@ -33,7 +33,7 @@ def memory_in_use(plan: Plan) -> list[int]:
     """For each stage, the most that the job holds while it runs, if nothing overlaps with it."""
     returned = sum(x.nbytes for x in plan.values[: plan.output_count] if not x.destination.stored)
     return [
-        returned + held + plan.resumable * min(held, MOST_COPIED_BYTES) + stage.tiling.memory
+        returned + held + plan.resumable * min(held, MOST_IN_MEMORY_TO_COPY) + stage.tiling.memory
         for stage, held in zip(plan.stages, values_in_memory(plan), strict=True)
     ]
 

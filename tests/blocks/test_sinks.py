@@ -268,3 +268,14 @@ def test_nothing_is_kept_for_spills_and_tables_that_have_gone(tmp_path):
     before = census(range(2))
     objects, descriptors = census(range(2, 22)) - before
     assert objects < 20 and descriptors <= 0
+
+
+def test_a_crowded_folder_is_removed_without_following_its_links(tmp_path):
+    (kept := tmp_path / "kept").mkdir()
+    (kept / "file").write_text("kept")
+    for i in range(20):
+        (tmp_path / f"tree/c/{i}").mkdir(parents=True)
+        (tmp_path / f"tree/c/{i}/0").write_text("chunk")
+    (tmp_path / "tree/c/link").symlink_to(kept)
+    durable.remove(str(tmp_path / "tree"))
+    assert list(tmp_path.iterdir()) == [kept] and (kept / "file").read_text() == "kept"

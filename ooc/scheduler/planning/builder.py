@@ -20,15 +20,13 @@ from ooc.scheduler.planning.gathers import prepare_gathers, with_preparation
 from ooc.scheduler.planning.refusal import DoesNotFitError
 from ooc.scheduler.planning.tile_costs import Problem
 from ooc.scheduler.reading.costs import profile
-from ooc.scheduler.room import with_room_to_overlap
+from ooc.scheduler.room import MOST_IN_MEMORY_TO_COPY, with_room_to_overlap
 from ooc.scheduler.stage import EarlierResult, Stage
 from ooc.scheduler.tiling import Tiling
 
 IN_MEMORY = Destination(stored=False)
 # A spill takes its chunks from the tiles that write it, so it has none while those are chosen.
 SPILL = Destination()
-# A checkpoint copies this much of the values in memory, so that the job can go on while they are saved.
-MOST_IN_MEMORY_TO_COPY = 4 * 2**20
 
 
 class PlanBuilder:
