@@ -112,6 +112,13 @@ class Tile:
         return jnp.expand_dims(x, [axis for axis, label in enumerate(wanted) if label not in labels])
 
 
+def jax_precision(precision: str, *platforms: str) -> str:
+    """What to ask of JAX's products on these platforms, for this value of ooc's option `precision`."""
+    # A CPU rounds alike whatever is asked. But with "highest", XLA multiplies a matrix by a vector in a plain
+    # loop, which is up to 25 times slower (JAX 0.12.2).
+    return "default" if precision == "fast" or set(platforms) == {"cpu"} else "highest"
+
+
 class Kernel:
     # Whether the kernel follows `Tile.labels` wherever the axes that are neither folded, scanned nor
     # whole stand, and however many there are. Reshapes then pass through it to its operands.

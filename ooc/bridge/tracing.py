@@ -15,6 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import tree_util
+from jax.extend.backend import backends
 
 from ooc.array import Array
 from ooc.bridge import fallback, positions
@@ -25,6 +26,7 @@ from ooc.bridge.lowering import value_node
 from ooc.bridge.templates import Template
 from ooc.graph import Node
 from ooc.interop.frameworks import Leaf, flatten, refuse_hidden_arrays
+from ooc.kernel import jax_precision
 from ooc.ops.core import as_node
 from ooc.ops.traces import note_trace
 
@@ -243,7 +245,8 @@ class _Traces:
         token = _tracing.set(True)
         try:
             # On a GPU, JAX's own default is TF32, which would reach the equations that run whole.
-            with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+            exact = jax_precision("highest", *backends())
+            with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or exact):
                 jaxpr = jax.make_jaxpr(flat)(*specs)
         finally:
             _tracing.reset(token)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import ooc
+from ooc.kernel import jax_precision
 from tests.support.genotype_data import random_calls, write_bed
 from tests.support.interrupting import X, interrupt, run
 
@@ -34,6 +35,11 @@ def test_products_are_true_float32_by_default(name):
     with jax.default_matmul_precision(None):
         found = PRODUCTS[name](ooc.asarray(A), ooc.asarray(B)).compute()
     assert relative_error(found, A.astype(float) @ B) < 2e-6
+
+
+def test_only_an_accelerator_is_asked_for_the_highest_precision():
+    asked = [jax_precision("highest", *platforms) for platforms in (["cpu"], ["gpu"], ["cpu", "cuda"])]
+    assert asked == ["default", "highest", "highest"]
 
 
 def test_fast_products_keep_eight_bits():

@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 
 from ooc.blocks.dtypes import BFLOAT16, is_inexact
+from ooc.kernel import jax_precision
 from ooc.ops.products import bits, blas
 from ooc.ops.products.matrices import HALF_TYPES, Product, Step, on_stacks
 from ooc.ops.sealing import plus_zero
@@ -52,7 +53,7 @@ def _dot(a: jax.Array, b: jax.Array, summed_axis: int, dtype: Any, precision: st
 def _in_xla(product: Product, a: jax.Array, b: jax.Array, summed_axis: int) -> jax.Array:
     if product.on_cpu:
         a, b = a.astype(product.total_type), b.astype(product.total_type)
-    precision = "default" if product.tile.precision == "fast" else "highest"
+    precision = jax_precision(product.tile.precision, product.tile.platform)
     return _dot(a, b, summed_axis, product.total_type, precision)
 
 

@@ -16,7 +16,7 @@ from jax import lax
 
 from ooc import compat
 from ooc.blocks.boxes import Shape
-from ooc.kernel import Elementwise, Fold, Map, Scan, State, Tile, numpy_semantics
+from ooc.kernel import Elementwise, Fold, Map, Scan, State, Tile, jax_precision, numpy_semantics
 from ooc.scheduler.program import Binding, Call, Load, Phase, Program, Windows, extents, windows_at
 from ooc.scheduler.run import Run
 from ooc.scheduler.runtime import platforms
@@ -132,7 +132,7 @@ def compiled_phase(program: Program, number: int, variant: Variant, arguments: S
 
     donated = (0, 1, 2) if variant.gives_up_state else (1, 2)
     # For the products in users' own kernels.
-    with jax.default_matmul_precision("default" if variant.precision == "fast" else "highest"):
+    with jax.default_matmul_precision(jax_precision(variant.precision, variant.device.platform)):
         return compiled(run, arguments, variant.device.platform, donate_argnums=donated, keep_unused=True)
 
 
