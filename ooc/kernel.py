@@ -149,6 +149,11 @@ class Kernel:
         """Whether its compiled code calls back into Python."""
         return False
 
+    @property
+    def minds_padding(self) -> bool:
+        """Whether it needs `Tile.extents` along its result too, as a loop that might not end on padding."""
+        return False
+
     def when_too_large(self, cause: str) -> tuple[str, str]:
         """For the refusal of a job: what does not fit, and what else the user can do, if anything."""
         return f"{self.name} {cause}", ""
@@ -178,11 +183,6 @@ class Elementwise(Kernel, ABC):
 
 class Map(Kernel, ABC):
     """A function of tiles that span the node's `whole` labels, and independent along the others."""
-
-    @property
-    def minds_padding(self) -> bool:
-        """Whether it has to be told `Tile.extents`, as a loop that might not end on arbitrary values."""
-        return False
 
     @abstractmethod
     def __call__(self, tile: Tile, *operands: jax.Array) -> Results: ...

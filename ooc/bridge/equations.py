@@ -107,6 +107,16 @@ def nested(equation: Equation) -> Iterator[Equation]:
             yield from nested(inner)
 
 
+def needed(all_equations: Sequence[Equation], outputs: Sequence[Any]) -> list[Equation]:
+    """The equations that have effects or lead to `outputs`."""
+    live, kept = set(map(id, outputs)), []
+    for equation in reversed(all_equations):
+        if equation.effects or not live.isdisjoint(map(id, equation.outvars)):
+            live.update(map(id, equation.invars))
+            kept.append(equation)
+    return kept[::-1]
+
+
 def is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or file.startswith("<frozen")
 

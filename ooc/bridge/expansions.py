@@ -86,7 +86,7 @@ def _axis_by_axis(fft_type: lax.FftType, fft_lengths: tuple[int, ...]) -> Callab
         x = x if inverse else lax.fft(x, fft_type, fft_lengths[-1:])
         for axis in range(-len(fft_lengths), -1):
             kind = lax.FftType.IFFT if inverse else lax.FftType.FFT
-            x = lax.fft(x.swapaxes(axis, -1), kind, [fft_lengths[axis]]).swapaxes(axis, -1)
+            x = lax.fft(x.swapaxes(axis, -1), kind, (fft_lengths[axis],)).swapaxes(axis, -1)
         return lax.fft(x, fft_type, fft_lengths[-1:]) if inverse else x
 
     return transform

@@ -32,7 +32,9 @@ from ooc.work import Work
 _MOST_COMPILED = 16
 _OPERATIONS_PER_BYTE = 30
 # These go on until their values say stop, which the arbitrary values that pad a tile may never do.
-_OPEN_ENDED = {"eig", "eigh", "schur", "svd", "while"}
+OPEN_ENDED = {"eig", "eigh", "schur", "svd", "while"}
+# For a primitive that calls Python, or that cannot be lowered for lengths that are symbols.
+EXPORT_ERRORS = NotImplementedError, ValueError, TypeError, jax.errors.InconclusiveDimensionOperation
 
 Labels = tuple[int | None, ...]
 
@@ -42,6 +44,10 @@ class Origin(NamedTuple):
 
     line: str = "an unknown line"
     way_round: str = ""
+
+    def explained(self, primitive: str, cause: str) -> tuple[str, str]:
+        """For `Kernel.when_too_large`."""
+        return f"{primitive}, at {self.line}, {cause}", f", or {self.way_round}"
 
 
 @dataclass(frozen=True)
@@ -55,7 +61,7 @@ class InJax(Map):
     # As `BatchAxes.footprint` gives it.
     footprint: tuple[tuple[tuple[int, ...], int], ...]
     open_ended: bool
-    exported: jax.export.Exported = field(compare=False, repr=False)
+    exported: Module = field(compare=False, repr=False)
     # Which of the equation's results the node has.
     outputs: tuple[int, ...] = ()
     origin: Origin = field(default=Origin(), compare=False, repr=False)
@@ -69,7 +75,7 @@ class InJax(Map):
         return self.open_ended
 
     def when_too_large(self, cause: str) -> tuple[str, str]:
-        return f"{self.name}, at {self.origin.line}, {cause}", f", or {self.origin.way_round}"
+        return self.origin.explained(self.name, cause)
 
     def work(self, tile: Tile) -> Work:
         return Work(operations=_OPERATIONS_PER_BYTE * self.scratch(tile))
@@ -84,7 +90,7 @@ class InJax(Map):
 
     def __call__(self, tile: Tile, *operands: jax.Array) -> Results:
         arguments = [
-            jnp.zeros(aval.shape, aval.dtype) if _is_empty(aval) else _with_real_padding(tile, x, labels)
+            jnp.zeros(aval.shape, aval.dtype) if _is_empty(aval) else with_real_padding(tile, x, labels)
             for aval, x, labels in zip(self.exported.in_avals, operands, tile.labels, strict=False)
         ]
         results = self.exported.call(*arguments)
@@ -96,7 +102,7 @@ def _is_empty(aval: Any) -> bool:
     return any(isinstance(length, int) and not length for length in aval.shape)
 
 
-def _with_real_padding(tile: Tile, x: jax.Array, labels: Sequence[int]) -> jax.Array:
+def with_real_padding(tile: Tile, x: jax.Array, labels: Sequence[int]) -> jax.Array:
     for axis, label in enumerate(labels):
         if label in tile.extents:
             real = lax.broadcasted_iota(np.int32, x.shape, axis) < tile.extents[label]
@@ -104,9 +110,35 @@ def _with_real_padding(tile: Tile, x: jax.Array, labels: Sequence[int]) -> jax.A
     return x
 
 
+class Module:
+    """An exported function that pickles, though the symbols in its shapes do not."""
+
+    def __init__(self, function: jax.export.Exported) -> None:
+        self._function, self.in_avals = compat.without_derivative(function), function.in_avals
+
+    def call(self, *arrays: jax.Array) -> Any:
+        return self._function.call(*arrays)
+
+    def __reduce__(self) -> tuple:
+        sides = {
+            side: [(",".join(map(str, x.shape)), x.dtype, x.weak_type) for x in getattr(self._function, side)]
+            for side in ("in_avals", "out_avals")
+        }
+        return _with_shapes, (dataclasses.replace(self._function, in_avals=(), out_avals=()), sides)
+
+
+def _with_shapes(function: jax.export.Exported, sides: dict[str, list[tuple]]) -> Module:
+    shape_of = functools.partial(jax.export.symbolic_shape, scope=jax.export.SymbolicScope())
+    avals: dict[str, Any] = {
+        side: tuple(jax.core.ShapedArray(shape_of(shape), dtype, weak) for shape, dtype, weak in types)
+        for side, types in sides.items()
+    }
+    return Module(dataclasses.replace(function, **avals))
+
+
 def exported(
     function: Callable[..., Any], types: Sequence[tuple[tuple[int, ...], Any]], labels: Sequence[Labels]
-) -> tuple[jax.export.Exported, str]:
+) -> tuple[Module, str]:
     """`function` for arrays of these types, with any lengths on the labelled axes, and a digest of it."""
     scope = jax.export.SymbolicScope()
 
@@ -122,7 +154,7 @@ def exported(
     with mlir.make_ir_context():
         # Without the source locations, which depend on who called.
         code = module.mlir_module(serialized=False).operation.get_asm(enable_debug_info=False)
-    return compat.without_derivative(module), hashlib.sha256(code.encode()).hexdigest()
+    return Module(module), hashlib.sha256(code.encode()).hexdigest()
 
 
 def export(equation: Equation) -> InJax | None:
@@ -145,9 +177,9 @@ def export(equation: Equation) -> InJax | None:
 
         try:
             module, fingerprint = exported(call, types[: len(equation.invars)], labels)
-        except (NotImplementedError, ValueError, TypeError, jax.errors.InconclusiveDimensionOperation):
+        except EXPORT_ERRORS:
             continue
-        footprint, open_ended = tuple(batch.footprint().items()), not names.isdisjoint(_OPEN_ENDED)
+        footprint, open_ended = tuple(batch.footprint().items()), not names.isdisjoint(OPEN_ENDED)
         return InJax(equation.primitive.name, fingerprint, labels, footprint, open_ended, module)
     return None
 

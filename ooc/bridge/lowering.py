@@ -12,13 +12,22 @@ import numpy as np
 from jax.extend.core import Literal
 
 from ooc import graph
-from ooc.bridge import buffers, expansions, fallback, positions
-from ooc.bridge.equations import Equation, Rule, is_key, node_type, user_line, values_of
-from ooc.bridge.rules import control, folding, lookups, loops, moves, pointwise, random
+from ooc.bridge import buffers, expansions, fallback, per_example, positions
+from ooc.bridge.equations import Equation, Rule, is_key, needed, node_type, user_line, values_of
+from ooc.bridge.rules import control, folding, lookups, loops, moves, pointwise, random, sliding
 from ooc.graph import Node
+from ooc.jobs.deferred import either
 from ooc.ops.core import as_node, cast
 
-RULES: dict[str, Rule] = {**pointwise.RULES, **moves.RULES, **folding.RULES, **lookups.RULES, **random.RULES}
+RULES: dict[str, Rule] = {
+    **pointwise.RULES,
+    **moves.RULES,
+    **folding.RULES,
+    **lookups.RULES,
+    **random.RULES,
+    **sliding.RULES,
+    per_example.PRIMITIVE.name: per_example.rule,
+}
 
 # For a primitive that needs more in one piece than the budget holds. Each ends "Pass memory=... or more, or".
 _WAYS_ROUND = {
@@ -54,6 +63,7 @@ class Lowering:
         self._kernels: dict[int, fallback.InJax | None] = {}
         self._expansions: dict[int, Any] = {}
         self._procedures: dict[int, Any] = {}
+        self._rewritten: dict[int, tuple[Any, per_example.Rewritten | None]] = {}
         self._constants: dict[int, tuple[Any, Node]] = {}
 
     @property
@@ -70,6 +80,24 @@ class Lowering:
         callers: tuple[Equation, ...] = (),
     ) -> list[Node]:
         """The results of a jaxpr, open or closed, or those at the positions `wanted`."""
+        results = self._by_equation(closed, arguments, wanted, callers)
+        # The body of a call has been looked at as a part of its caller.
+        if callers and callers[-1].primitive.name in expansions.CALLS:
+            return results
+        if id(closed) not in self._rewritten:
+            self._rewritten[id(closed)] = closed, per_example.rewritten(closed)
+        if not (rewritten := self._rewritten[id(closed)][1]):
+            return results
+        fused = self._by_equation(rewritten.jaxpr, arguments, wanted, callers)
+        return [either(rewritten.least_bytes, *pair) for pair in zip(fused, results, strict=True)]
+
+    def _by_equation(
+        self,
+        closed: Any,
+        arguments: Sequence[Node],
+        wanted: Sequence[int] | None,
+        callers: tuple[Equation, ...],
+    ) -> list[Node]:
         jaxpr = getattr(closed, "jaxpr", closed)
         outputs = jaxpr.outvars if wanted is None else [jaxpr.outvars[i] for i in wanted]
         constants = dict(zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True))
@@ -85,7 +113,7 @@ class Lowering:
                 self._constants[id(value)] = value, value_node(value, atom.aval, "a closed-over array")
             return self._constants[id(value)][1]
 
-        for equation in _needed(jaxpr.eqns, outputs):
+        for equation in needed(jaxpr.eqns, outputs):
             results = self._results(equation, [read(atom) for atom in equation.invars], (*callers, equation))
             known.update(zip(equation.outvars, results, strict=True))
         return [read(atom) for atom in outputs]
@@ -139,13 +167,3 @@ class Lowering:
         if kernel := self._kernels[id(equation)]:
             return fallback.lazily(dataclasses.replace(kernel, origin=origin), equation, operands)
         return fallback.at_once(equation, operands, origin)
-
-
-def _needed(all_equations: Sequence[Equation], outputs: Sequence[Any]) -> list[Equation]:
-    """The equations that have effects or lead to `outputs`."""
-    live, needed = set(map(id, outputs)), []
-    for equation in reversed(all_equations):
-        if equation.effects or not live.isdisjoint(map(id, equation.outvars)):
-            live.update(map(id, equation.invars))
-            needed.append(equation)
-    return needed[::-1]

@@ -24,6 +24,7 @@ from ooc.errors import MemoryBudgetError
 from ooc.graph import Apply, Concat, Gather, Node, Source
 from ooc.kernel import Map, Results, Tile
 from ooc.options import Options
+from ooc.scheduler.executors.choice import machine_for
 from ooc.scheduler.plan import Plan, Repeated
 from ooc.scheduler.planning.refusal import too_little
 from ooc.scheduler.stage import StandIn
@@ -72,19 +73,21 @@ def rebuilt(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[No
     """`graph.substitute`, for replacements that may be views, which have to stay outermost."""
     new = dict(replacements)
     for node in graph.walk(roots, lambda n: () if n in replacements else n.operands):
-        if node in replacements:
-            continue
-        if (operands := tuple(new[x] for x in node.operands)) == node.operands:
-            new[node] = node
-        elif isinstance(node, Gather):
-            new[node] = graph.gather(operands[0], operands[1], node.axis)
-        elif isinstance(node, graph.MOVES):
-            new[node] = graph.moved(node, operands[0])
-        elif isinstance(node, Concat):
-            new[node] = graph.concat(operands, node.axis, node.dtype)
-        else:
-            new[node] = node.with_operands(operands)
+        if node not in replacements:
+            new[node] = _on_operands(node, tuple(new[x] for x in node.operands))
     return [new[root] for root in roots]
+
+
+def _on_operands(node: Node, operands: tuple[Node, ...]) -> Node:
+    if operands == node.operands:
+        return node
+    if isinstance(node, Gather):
+        return graph.gather(operands[0], operands[1], node.axis)
+    if isinstance(node, graph.MOVES):
+        return graph.moved(node, operands[0])
+    if isinstance(node, Concat):
+        return graph.concat(operands, node.axis, node.dtype)
+    return node.with_operands(operands)
 
 
 class Rehearsal(NamedTuple):
@@ -176,6 +179,45 @@ def is_deferred(node: Node) -> bool:
     return isinstance(node, Apply) and isinstance(node.kernel, Deferred)
 
 
+class _Choice(Procedure):
+    """Takes its first operand if the job has `needed` bytes to work in, and its second otherwise."""
+
+    name = "a choice by the budget"
+
+    def __init__(self, needed: int) -> None:
+        self.needed, self.fingerprint = needed, f"either {needed}"
+
+    @staticmethod
+    def of(node: Node) -> _Choice | None:
+        kernel = node.kernel if isinstance(node, Apply) else None
+        return (
+            kernel.procedure if isinstance(kernel, Deferred) and type(kernel.procedure) is _Choice else None
+        )
+
+    def expand(self, request: Request) -> dict[Node, Node]:
+        """Make all of the job's choices in one walk, since a network has hundreds."""
+        machine, results = machine_for(request.options), sum(x.nbytes for x in request.roots)
+        # Results that fit may be meant to stay in memory.
+        memory = (machine.memory - results * (results < machine.memory)) // machine.sharers
+        memory = min(memory, machine.device_memory or memory)
+
+        def taken(node: Node) -> Sequence[Node]:
+            return [node.operands[choice.needed > memory]] if (choice := self.of(node)) else node.operands
+
+        new: dict[Node, Node] = {}
+        for node in graph.walk(request.roots, taken):
+            operands = tuple(new[x] for x in taken(node))
+            new[node] = operands[0] if self.of(node) else _on_operands(node, operands)
+        return {root: new[root] for root in request.roots}
+
+
+def either(needed: int, roomy: Node, frugal: Node) -> Node:
+    """One of two equal values: `roomy` in a job with `needed` bytes to work in, and `frugal` in any other."""
+    if roomy == frugal:
+        return roomy
+    return deferred(_Choice(needed), [roomy, frugal], [(roomy.shape, roomy.dtype)])[0]
+
+
 def _calls(nodes: Sequence[Node]) -> list[tuple[Node, Deferred]]:
     walked = graph.walk(nodes) if _procedures else ()
     return [(x, x.kernel) for x in walked if isinstance(x, Apply) and isinstance(x.kernel, Deferred)]
@@ -198,8 +240,8 @@ def expanded(
         return nodes, options
     before, budget = _in_memory(nodes), options.budget
     while calls:
-        # The first has no deferred value under it.
-        first, kernel = calls[0]
+        # The first has no deferred value under it. Choices come before it, since they may drop it.
+        first, kernel = next((call for call in calls if _Choice.of(call[0])), calls[0])
         wanted = {
             other.position: node
             for node, other in calls

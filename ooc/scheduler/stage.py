@@ -14,7 +14,7 @@ from ooc import graph
 from ooc.blocks.boxes import Box, Shape, ceil_div
 from ooc.blocks.reader import Layout, Reader
 from ooc.graph import Node, Source
-from ooc.kernel import Fold, Map
+from ooc.kernel import Fold
 from ooc.scheduler.program import Phase, Program
 from ooc.scheduler.tiling import Tiling
 
@@ -150,8 +150,8 @@ class Stage:
                     isinstance(call.kernel, Fold) and call.kernel.skips_padding for call in child.stateful
                 ):
                     wanted |= child.labels
-        for call in phase.calls:
-            if isinstance(call.kernel, Map) and call.kernel.minds_padding:
+        for call in (*phase.calls, *self.program.folds_fed_by(phase)):
+            if call.kernel.minds_padding:
                 wanted |= {label for label in call.binding if label is not None}
         return tuple(label for label in sorted(wanted) if self.counts[label] * tile[label] != sizes[label])
 

@@ -250,7 +250,9 @@ def _trace(
             results = kernel(_tile(call, variant, real if kernel.minds_padding else None), *operands(call))
         elif isinstance(kernel, Fold):
             tile = _tile(call, variant)
-            results = kernel.finish(tile, folded_in(call, kernel.init(tile), {}))
+            results = kernel.finish(
+                tile, folded_in(call, kernel.init(tile), real if kernel.minds_padding else {})
+            )
         else:
             assert isinstance(kernel, Scan)
             i = next(carries)
