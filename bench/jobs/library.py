@@ -10,6 +10,7 @@ import numpy as np
 import zarr
 
 from bench.harness.job import Job, import_ooc
+from bench.jobs import cnn
 from bench.jobs.arrays import Expression, fingerprint, output_path
 
 _PLINK_TARGETS = {"grm": 2, "grm_meanimpute": 2, "pca": 3, "gwas": 5, "score": 1}
@@ -155,6 +156,7 @@ def jobs(scale, memory, square):
     return [
         _small(),
         _training(scale, memory),
+        cnn.job(scale),
         _table(scale),
         _cholesky(scale, memory),
         _svd(scale, memory),
