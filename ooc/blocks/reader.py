@@ -52,6 +52,8 @@ class Reader(ABC):
     layout: Layout
     # How errors and plans refer to it, such as "'b.zarr'".
     name: str
+    # For one of several arrays at a path, the name of that path and the array's key.
+    member: tuple[str, str] | None = None
     # Equal tokens mean equal values. It names the version too, so a replaced store gets another.
     token: str
     # The shape of a stored chunk as `Array.chunks` shows it, in the order of the reader's own axes. None if

@@ -210,7 +210,7 @@ def _tensors(name: str, model: ModelFile, like: Any) -> Any:
     notes = parse_metadata(str(model.notes).encode())
     notes = {key: note for key, note in notes.items() if isinstance(note, dict) and "array" not in note}
     tensors = {key: notes.get(key, {}) | {"array": key, "path": key} for key in model.keys("")}
-    open_leaf = functools.partial(_opened, model.member)
+    open_leaf = functools.partial(_opened, model.open)
     if like is None:
         return {key: open_leaf(record) for key, record in tensors.items()}
     settings = {key: note | {"path": key} for key, note in notes.items() if "setting" in note}

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import html
+import itertools
+import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from ooc import graph
+from ooc.blocks.reader import Reader
+from ooc.scheduler.run import Run
 from ooc.scheduler.stage import Stage
 from ooc.units import format_bytes
 
@@ -22,19 +27,21 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(distinct[:_MOST_NAMES] + ["..."] * (len(distinct) > _MOST_NAMES))
 
 
-def _row(number: int, stage: Stage) -> tuple[str, ...]:
+def _facts(stage: Stage) -> tuple[str, ...]:
+    """The cells between a stage's number and its inputs."""
     program, tiling = stage.program, stage.tiling
     calls = [call for phase in program.phases for call in (*phase.stateful, *phase.calls)]
     work = _some(call.kernel.name for call in calls if not call.kernel.fuses)
     work = (work or ("elementwise" if calls else "copy")) + (", one triangle" if program.mirror else "")
     work += ", after dealing rows to buckets" if stage.dealt_bytes else ""
     labels = [*tiling.order, *(x for x in range(len(program.sizes)) if x not in tiling.order)]
+    if any(isinstance(call.kernel, Run) for call in calls):
+        labels = []
     task = [
         min(tiling.panel[x] * tiling.tile[x], program.sizes[x]) if x in program.parallel else program.sizes[x]
         for x in labels
     ]
     return (
-        str(number),
         work,
         _shape(program.sizes[x] for x in labels),
         _shape(task) + (f" in {tiling.parts} parts" if tiling.parts > 1 else ""),
@@ -42,31 +49,65 @@ def _row(number: int, stage: Stage) -> tuple[str, ...]:
         str(tiling.tasks),
         format_bytes(stage.bytes_read),
         format_bytes(stage.bytes_written),
-        _some(reader.name for reader in graph.readers(stage.inputs) if reader.layout.stored),
     )
 
 
-def _caption(summary: str, stages: Sequence[Stage]) -> str:
-    return summary + (f" (the first {_MOST_ROWS} stages follow)" if len(stages) > _MOST_ROWS else "")
+def _inputs(stage: Stage) -> list[Reader]:
+    return [reader for reader in graph.readers(stage.inputs) if reader.layout.stored]
+
+
+class _Table:
+    """Stages that would look alike, as those of a model's layers do, share a row."""
+
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        alike: dict[tuple[str, ...], list[int]] = defaultdict(list)
+        for number, stage in enumerate(stages, 1):
+            alike[_facts(stage)].append(number)
+        members = dict.fromkeys(x.member for stage in stages for x in _inputs(stage) if x.member)
+        # A file of which several arrays are read is named once, under the table.
+        self._files = {name: n for name, n in Counter(name for name, _ in members).items() if n > 1}
+        self.rows: list[tuple[tuple[str, ...], Stage]] = []
+        for facts, numbers in itertools.islice(alike.items(), _MOST_ROWS):
+            inputs = [reader for number in numbers for reader in _inputs(stages[number - 1])]
+            self.rows.append(((_numbers(numbers), *facts, self._names(inputs)), stages[numbers[0] - 1]))
+        left_out = sum(map(len, list(alike.values())[_MOST_ROWS:]))
+        self.notes = [f"{left_out} more stages are not shown."] if left_out else []
+        if self._files:
+            self.notes.append(f"It reads {_some(f'{n} arrays of {x}' for x, n in self._files.items())}.")
+
+    def _names(self, readers: list[Reader]) -> str:
+        sizes = {
+            repr(x.member[1]) if x.member and x.member[0] in self._files else x.name: math.prod(x.shape)
+            for x in readers
+        }
+        if len(sizes) <= _MOST_NAMES:
+            return ", ".join(sizes)
+        return f"{max(sizes, key=sizes.__getitem__)} and {len(sizes) - 1} more"
+
+
+def _numbers(numbers: list[int]) -> str:
+    if len(numbers) <= 2:
+        return ", ".join(map(str, numbers))
+    return f"{numbers[0]}..{numbers[-1]} ({len(numbers)} times)"
 
 
 def as_text(summary: str, stages: Sequence[Stage]) -> str:
-    rows = [_HEADINGS, *(_row(i, stage) for i, stage in enumerate(stages[:_MOST_ROWS], 1))]
+    table = _Table(stages)
+    rows = [_HEADINGS, *(cells for cells, _ in table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        [_caption(summary, stages), *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-    )
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([summary, *lines, *table.notes])
 
 
 def as_html(summary: str, stages: Sequence[Stage]) -> str:
+    table = _Table(stages)
     rows = "".join(
-        f"<tr><td>{'</td><td>'.join([*map(html.escape, _row(i, stage)), _picture(stage)])}</td></tr>"
-        for i, stage in enumerate(stages[:_MOST_ROWS], 1)
+        f"<tr><td>{'</td><td>'.join([*map(html.escape, cells), _picture(stage)])}</td></tr>"
+        for cells, stage in table.rows
     )
     headings = "".join(f"<th>{heading}</th>" for heading in (*_HEADINGS, "tiling"))
-    return (
-        f"<table><caption>{html.escape(_caption(summary, stages))}</caption><tr>{headings}</tr>{rows}</table>"
-    )
+    caption = "<br>".join(map(html.escape, [summary, *table.notes]))
+    return f"<table><caption>{caption}</caption><tr>{headings}</tr>{rows}</table>"
 
 
 def _picture(stage: Stage) -> str:

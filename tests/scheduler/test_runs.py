@@ -58,6 +58,14 @@ def test_a_layer_takes_a_stage_for_each_matrix_and_more_layers_compile_nothing(t
     assert stages[9] - stages[3] == 6 * 3 and not compiled
 
 
+@pytest.mark.parametrize("name", ["model.zarr", "model.safetensors"])
+def test_a_model_s_plan_shows_a_layer_once_and_its_file_once(name, tmp_path):
+    result = ooc.jit(transformer)(ooc.save(tmp_path / name, weights(9)), TOKENS)
+    plan = ooc.explain(result, memory=MEMORY)
+    assert len(str(plan).splitlines()) < 12 < 27 < len(plan.stages) and "(9 times)" in str(plan)
+    assert str(plan).count(name) == plan._repr_html_().count(name) == 1
+
+
 def test_a_training_step_gives_jax_s_state_after_an_interruption(tmp_path):
     optimiser = optax.sgd(0.1, momentum=0.9)
 

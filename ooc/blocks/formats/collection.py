@@ -37,9 +37,15 @@ class Collection:
         yield from self.keys(group)
         yield from self.linked_keys(group)
 
+    def open(self, key: str) -> Reader | None:
+        """`member`, as a reader that knows where it belongs."""
+        if (reader := self.member(key)) is not None:
+            reader.member = self.name, key
+        return reader
+
     def select(self, key: str | None) -> Reader:
         key = key or self.default or ""
-        if key and (reader := self.member(key)) is not None:
+        if key and (reader := self.open(key)) is not None:
             return reader
         for keys in (self.keys, self.all_keys):
             found = list(itertools.islice(keys(key.strip("/")), _LISTED + 1))
