@@ -16,6 +16,7 @@ The same rule gives `x.T @ f(x @ w)` one pass over `x`, and keeps the scores of 
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
@@ -72,6 +73,22 @@ def rename(labels: Iterable[int | None], names: Mapping[int, int]) -> Binding:
     return tuple(None if label is None else names.get(label, label) for label in labels)
 
 
+class _Index:
+    """What merging asks of a draft's terms, so that it need not go through them for each candidate."""
+
+    def __init__(self, terms: Iterable[Term]) -> None:
+        self.by_shared: dict[bytes, list[Term]] = {}
+        self.largest_load = self.arrays = 0
+        self.add(terms)
+
+    def add(self, terms: Iterable[Term]) -> None:
+        for term in terms:
+            if shared := term.shared:
+                self.by_shared.setdefault(shared, []).append(term)
+            self.largest_load = max(self.largest_load, term.loaded * term.node.nbytes)
+            self.arrays += term.node.ndim > 0
+
+
 @dataclass
 class Draft:
     sizes: list[int] = field(default_factory=list)
@@ -123,15 +140,14 @@ class Draft:
         unnamed = [label for label in range(len(other.sizes)) if label not in names]
         names |= {label: len(self.sizes) + i for i, label in enumerate(unnamed)}
         terms = {t.renamed(names): tuple(a.renamed(names) for a in args) for t, args in other.terms.items()}
-        if (
-            not at_any_cost
-            and sum(term.node.ndim > 0 for term in self.terms.keys() | terms.keys()) > _MOST_TERMS
-        ):
+        new = [term for term in terms if term not in self.terms]
+        if not at_any_cost and self._index.arrays + sum(term.node.ndim > 0 for term in new) > _MOST_TERMS:
             return False
+        self._index.add(new)
         self.sizes += [other.sizes[label] for label in unnamed]
         self.widened |= other.widened or bool(mine | theirs)
         self.whole |= mine | {names[label] for label in other.whole | theirs}
-        self.terms = self.terms | terms
+        self.terms |= terms
         self.absorbed += (other.merges,)
         for slot, term, labels, path in other.results:
             new_path = tuple(frozenset(names[label] for label in space) for space in path)
@@ -140,13 +156,9 @@ class Draft:
 
     def _match(self, other: Draft, at_any_cost: bool) -> dict[int, int] | None:
         """Our labels for theirs, such that the costliest terms we share coincide."""
-        ours: dict[bytes, list[Term]] = {}
-        for term in self.terms:
-            if term.shared:
-                ours.setdefault(term.shared, []).append(term)
         names: dict[int, int] | None = None
         for term in sorted(other.terms, key=lambda t: (t.loaded, -t.node.nbytes)):
-            for twin in ours.get(term.shared or b"", ()):
+            for twin in self._index.by_shared.get(term.shared or b"", ()):
                 if twin.loaded != term.loaded:
                     continue
                 pairs = [(a, b) for a, b in zip(term.binding, twin.binding, strict=True) if a is not None]
@@ -154,15 +166,16 @@ class Draft:
                 if all(tried[a] == b for a, b in pairs) and len(set(tried.values())) == len(tried):
                     # Two stages that share only a small operand stay apart: merging them would save one
                     # cheap read, and force both of their large operands into the same tiles.
-                    small = term.loaded and term.node.nbytes * 16 < self._largest_load()
+                    small = term.loaded and term.node.nbytes * 16 < self._index.largest_load
                     if names is None and small and not at_any_cost:
                         return None
                     names = tried
                     break
         return names
 
-    def _largest_load(self) -> int:
-        return max(term.node.nbytes for term in self.terms if term.loaded)
+    @functools.cached_property
+    def _index(self) -> _Index:
+        return _Index(self.terms)
 
     def costly_terms(self) -> Iterator[Term]:
         return (term for term in self.terms if term.shared and not term.loaded)

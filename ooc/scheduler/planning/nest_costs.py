@@ -122,7 +122,7 @@ class Nest:
     def _chunk_buffer_bytes(self) -> int:
         """Chunks that are partly computed at one time."""
         total, program = 0, self.problem.program
-        for write, destination in self.problem.writes:
+        for write, destination in (pair for pair in self.problem.writes if pair[1].chunk):
             chunks = {
                 label: n
                 for label, n in zip(write.labels, destination.chunk or (), strict=False)
@@ -154,17 +154,17 @@ class Nest:
                 total += math.prod(sides) * write.dtype.itemsize
         return 2 * total * (2 if program.mirror else 1)
 
+    def _buffer_bytes(self, load: LoadCost, keep: _Keep) -> int:
+        """The tiles that are kept and those read ahead, but no more than will ever be read."""
+        tiles = min(keep.tiles + self.depth, load.tiles * max(keep.passes, 1))
+        return 0 if load.is_twin else load.nbytes * tiles
+
     def _memory(self, kept: list[_Keep], host_kept: list[_Keep], snapshot: int) -> tuple[int, int]:
         """Bytes on the host and on a separate device. `snapshot` is a checkpoint's copy of the states."""
         costs, (readers, writers) = self.costs, self._threads()
 
         def buffers(keeps: list[_Keep]) -> int:
-            # The tiles that are kept and those read ahead, but no more than will ever be read.
-            return sum(
-                load.nbytes * min(keep.tiles + self.depth, load.tiles * max(keep.passes, 1))
-                for load, keep in zip(costs.loads, keeps, strict=True)
-                if not load.is_twin
-            )
+            return sum(map(self._buffer_bytes, costs.loads, keeps))
 
         steps = math.prod(costs.counts)
         # The inputs, the unfinished folds, and the temporaries of the one kernel that is running.
@@ -270,17 +270,20 @@ class Nest:
 
         The device's memory is filled first. The host then keeps a load only if that saves more passes.
         """
-        loads = self.costs.loads
+        loads, machine = self.costs.loads, self.problem.machine
         for keeps in (kept, host_kept) if self.separate else (kept,):
+            on_device = self.separate and keeps is kept
+            limit = (machine.device_memory or 0) if on_device else machine.memory
+            spare = limit - self._memory(kept, host_kept, snapshot)[on_device]
             repeated = [i for i, load in enumerate(loads) if kept[i].passes > 1 and not load.is_twin]
             for i in sorted(repeated, key=lambda i: -loads[i].cost.seconds * keeps[i].passes):
-                inner = keeps[i]
-                to_beat = min(inner.passes, kept[i].passes)
+                to_beat = min(keeps[i].passes, kept[i].passes)
                 for outer in dict.fromkeys(self._level(outer) for outer in range(level)):
-                    keeps[i] = self._keep(loads[i], outer)
-                    if keeps[i].passes < to_beat and self._fits(self._memory(kept, host_kept, snapshot)):
+                    keep = self._keep(loads[i], outer)
+                    more = self._buffer_bytes(loads[i], keep) - self._buffer_bytes(loads[i], keeps[i])
+                    if keep.passes < to_beat and more <= spare:
+                        keeps[i], spare = keep, spare - more
                         break
-                    keeps[i] = inner
 
     def _in_parts(self, seconds: float, penalty: float, parts: int) -> tuple[float, float, int]:
         """The score and the time with each panel in that many parts, and `parts`."""

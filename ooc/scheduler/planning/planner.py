@@ -107,7 +107,7 @@ class _Planner:
 
     def best(self, machine: Machine) -> Plan:
         plan, fusion = self.feasible(machine)
-        if len(fusion.drafts) > 1:
+        if fusion.kept:
             with suppress(DoesNotFitError):
                 lanes = fuse(self.runs, machine, lane_bytes=_lane_bytes(machine))
                 if lanes.cuts != fusion.cuts and (other := self._plan(lanes, machine, {})).score < plan.score:
