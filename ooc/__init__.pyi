@@ -81,6 +81,7 @@ from .namespace.manipulation import flip as flip
 from .namespace.manipulation import fliplr as fliplr
 from .namespace.manipulation import flipud as flipud
 from .namespace.manipulation import hstack as hstack
+from .namespace.manipulation import insert as insert
 from .namespace.manipulation import matrix_transpose as matrix_transpose
 from .namespace.manipulation import moveaxis as moveaxis
 from .namespace.manipulation import pad as pad

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
 
 from ooc import graph
 from ooc.array import Array, lifted, unwrapped
@@ -11,18 +10,14 @@ from ooc.eager import data_dependent, lazy_index
 from ooc.graph import Node
 from ooc.ops import core, creation, elementwise
 from ooc.ops.core import Operand, as_node
-from ooc.ops.movement import indexing, rearranging, shapes
+from ooc.ops.movement import indexing, rearranging, shapes, splicing
+from ooc.ops.movement.subscripts import as_indices
 
 
 @lifted
 def repeat(x: Operand, repeats: Any, /, axis: int | None = None) -> Node:
     """`x` with each element along `axis` repeated. Lazy counts are computed now."""
     return rearranging.repeat(x, lazy_index.at_hand(repeats), axis)
-
-
-def _with_axis(x: Operand, axis: int | None) -> tuple[Node, int]:
-    node = shapes.ravel(x) if axis is None else as_node(x)
-    return node, normalize_axis_index(axis or 0, node.ndim)
 
 
 @lifted
@@ -45,9 +40,20 @@ def extract(condition: Operand, arr: Operand) -> Node:
 @lifted
 def delete(arr: Operand, obj: Any, axis: int | None = None) -> Node:
     """`arr` without the slices along `axis` that `obj` names."""
-    x, axis = _with_axis(arr, axis)
-    kept = lazy_index.put(creation.ones(x.shape[axis], bool), obj, False)
-    return graph.gather(x, data_dependent.flatnonzero(kept), axis)
+    x, axis = splicing.with_axis(arr, axis)
+    if not isinstance(obj, slice) and isinstance(obj := as_indices(obj), Node) and obj.dtype == bool:
+        splicing.check_mask(obj.shape, x.shape[axis])
+        return graph.gather(x, data_dependent.flatnonzero(elementwise.ufunc(np.logical_not, obj)), axis)
+    return splicing.delete(x, lazy_index.at_hand(obj), axis)
+
+
+@lifted
+def insert(arr: Operand, obj: Any, values: Operand, axis: int | None = None) -> Node:
+    """`arr` with `values` before the slices along `axis` that `obj` names. A lazy `obj` is computed now."""
+    x, axis = splicing.with_axis(arr, axis)
+    return splicing.insert(
+        x, obj if isinstance(obj, slice) else lazy_index.at_hand(as_indices(obj)), values, axis
+    )
 
 
 def fill_diagonal(a: Array, val: Operand) -> None:

@@ -12,8 +12,8 @@ from ooc import graph
 from ooc.graph import Node
 from ooc.ops import elementwise
 from ooc.ops.core import Operand, as_node, cast
-from ooc.ops.movement import shapes
-from ooc.ops.movement.subscripts import Indices, Key, as_indices, parse
+from ooc.ops.movement import lane_lookup, shapes
+from ooc.ops.movement.subscripts import Indices, Key, as_indices, checked_copy, parse
 
 
 def select(x: Node, key: Key) -> Node:
@@ -78,6 +78,15 @@ def take(x: Operand, indices: Operand, /, axis: int | None = None, *, mode: str 
     return index(x, (*[slice(None)] * axis, positions))
 
 
+def _checked(positions: Indices, axis: int, length: int) -> Node:
+    """Positions that count from the start. One out of bounds raises now or, if they are lazy, when read."""
+    if not isinstance(positions, Node):
+        return graph.constant(checked_copy(positions, axis, length))
+    if lane_lookup.known_bound(positions) <= length:
+        return positions
+    return index(graph.iota((length,)), positions)
+
+
 def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> Node:
     """For each lane along `axis`, its elements at the matching lane of `indices`."""
     x, positions = shapes.ravel(x) if axis is None else as_node(x), as_indices(indices)
@@ -86,5 +95,22 @@ def take_along_axis(x: Operand, indices: Operand, /, axis: int | None = -1) -> N
         raise IndexError("`indices` must be an integer array")
     if positions.ndim != x.ndim:
         raise ValueError("`indices` and `arr` must have the same number of dimensions")
+    length, count = x.shape[axis], positions.shape[axis]
+    others = [(a, b) for i, (a, b) in enumerate(zip(x.shape, positions.shape, strict=True)) if i != axis]
+    # With one set of positions for all lanes, this is a gather along one axis.
+    if (
+        x.size
+        and positions.size
+        and any(b > 1 for _, b in others)
+        and all(a == b or 1 in (a, b) for a, b in others)
+    ):
+        whole = isinstance(positions, Node) and lane_lookup.sorts_lanes(positions, axis, length)
+        if whole or lane_lookup.pays(length, count):
+            sides = list(map(max, x.shape, positions.shape))
+            x, checked = (
+                graph.broadcast(part, (*sides[:axis], part.shape[axis], *sides[axis + 1 :]))
+                for part in (x, _checked(positions, axis, length))
+            )
+            return lane_lookup.look_up(x, checked, axis, whole)
     lanes = [graph.iota(tuple(n if k == i else 1 for k, n in enumerate(x.shape)), i) for i in range(x.ndim)]
     return index(x, (*lanes[:axis], positions, *lanes[axis + 1 :]))

@@ -93,11 +93,7 @@ class Key:
             if length == 0:
                 raise IndexError(f"cannot index axis {pick.axes[0]}, which has size 0")
             return indices
-        for extreme in (indices.min(), indices.max()):
-            _in_bounds(int(extreme), pick.axes[0], length)
-        positions = np.array(indices, np.int64, order="C")
-        positions[positions < 0] += length
-        return positions
+        return checked_copy(indices, pick.axes[0], length)
 
     def _flattened(self, picks: Sequence[Pick]) -> Indices:
         lengths = [self.length(pick) for pick in picks]
@@ -177,6 +173,15 @@ def _width(item: Any) -> int:
     if item is None or item is ...:
         return 0
     return item.ndim if isinstance(item, np.ndarray | Node) and item.dtype == bool else 1
+
+
+def checked_copy(indices: np.ndarray, axis: int, length: int) -> np.ndarray:
+    """Indices along an axis of that length, as int64 and counted from the start."""
+    for extreme in (indices.min(), indices.max()):
+        _in_bounds(int(extreme), axis, length)
+    positions = np.array(indices, np.int64, order="C")
+    positions[positions < 0] += length
+    return positions
 
 
 def _in_bounds(index: int, axis: int, size: int) -> int:
