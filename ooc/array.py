@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import math
 import numbers
 import operator
 import os
@@ -17,7 +18,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 import ooc
-from ooc.eager import lazy_index
+from ooc.eager import lazy_index, masked
+from ooc.eager.masked import Masked
 from ooc.graph import Node
 from ooc.interop import display, frameworks
 from ooc.interop.indexed_updates import At
@@ -49,14 +51,19 @@ _NUMPY_ALIASES = {"amax": "max", "amin": "min", "around": "round"}
 
 def unwrapped(value: Any) -> Any:
     """`value` with nodes in place of Arrays, also inside lists and tuples."""
+    return masked.located(_contents(value))
+
+
+def _contents(value: Any) -> Any:
+    """As `unwrapped`, but a selection by a mask stays one, so that no job is run to locate it."""
     if isinstance(value, Array):
-        return value._node
-    return type(value)(map(unwrapped, value)) if type(value) in (list, tuple) else value
+        return value._value
+    return type(value)(map(_contents, value)) if type(value) in (list, tuple) else value
 
 
 def wrapped(value: Any) -> Any:
     """`value` with Arrays in place of nodes, also inside lists, tuples and dicts."""
-    if isinstance(value, Node):
+    if isinstance(value, Node | Masked):
         return Array(value)
     if isinstance(value, list | tuple):
         return getattr(value, "_make", type(value))(map(wrapped, value))
@@ -65,10 +72,18 @@ def wrapped(value: Any) -> Any:
 
 def lifted(function: Callable[..., Any]) -> Callable[..., Any]:
     """The public form of a function on nodes. It takes NumPy's `out=` too, if that is an Array."""
+    return _public(function, functools.partial(masked.call, function))
 
+
+def lifted_with_selections(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As `lifted`, for a function that takes selections by a mask as they are."""
+    return _public(function, lambda args, kwargs: function(*args, **kwargs))
+
+
+def _public(function: Callable[..., Any], call: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def public(*args: Any, out: Any = None, **kwargs: Any) -> Any:
-        result = function(*unwrapped(args), **{key: unwrapped(value) for key, value in kwargs.items()})
+        result = call(_contents(args), {key: _contents(value) for key, value in kwargs.items()})
         return wrapped(result) if out is None else _deliver(result, out)
 
     signature = inspect.signature(function)
@@ -92,7 +107,11 @@ def _deliver(result: Any, out: Any, casting: Any = "same_kind") -> Any:
             f"A lazy result cannot be written into a {type(out).__name__}, as `out=` and `+=` would do. "
             "Write `a = a + x` to stay lazy, or call x.compute() first."
         )
-    out._node = shapes.broadcast_to(elementwise.astype(result, out.dtype, casting=casting), out.shape)
+    result = masked.call(elementwise.astype, (result, out.dtype), {"casting": casting})
+    if masked.have_one_shape(result, out._value):
+        out._value = result
+    else:
+        out._node = shapes.broadcast_to(masked.located(result), out.shape)
     return out
 
 
@@ -112,7 +131,7 @@ def _masked(result: Any, mask: Any, out: Any, casting: Any) -> Any:
     """A ufunc's results where `mask` holds. Elsewhere they are the values of `out`, or else zeros."""
     if (mask := as_node(unwrapped(mask))).dtype != bool:
         raise TypeError(f"where= must be boolean, not {mask.dtype}.")
-    parts = result if isinstance(result, tuple) else (result,)
+    parts = masked.located(result if isinstance(result, tuple) else (result,))
     kept = []
     for part, to in zip(parts, out or [None] * len(parts), strict=True):
         old = to._node if isinstance(to, Array) else as_node(np.zeros((), part.dtype))
@@ -132,7 +151,7 @@ def _defers_to(other: Any) -> bool:
 def _call(function: np.ufunc, *operands: Any, **kwargs: Any) -> Any:
     if function in (np.matmul, np.vecdot):
         return unwrapped(getattr(ooc, function.__name__)(*operands, **kwargs))
-    return elementwise.ufunc(function, *unwrapped(operands), **kwargs)
+    return masked.call(elementwise.ufunc, (function, *_contents(operands)), kwargs)
 
 
 def _unary(function: np.ufunc) -> Callable[[Array], Array]:
@@ -185,12 +204,21 @@ class Array:
     # The expression that `ooc.jit` takes as weakly typed, like a Python number. Assigning ends that.
     _weak_node: Node | None = None
 
-    def __init__(self, node: Node, *, _weak: bool = False) -> None:
-        if not isinstance(node, Node):
+    def __init__(self, node: Node | Masked, *, _weak: bool = False) -> None:
+        if not isinstance(node, Node | Masked):
             raise TypeError("Make an Array with ooc.asarray or ooc.open.")
-        self._node = node
+        self._value = node
         if _weak:
-            self._weak_node = node
+            self._weak_node = self._node
+
+    @property
+    def _node(self) -> Node:
+        """The expression. For a selection by a lazy mask, the first use runs the job that locates it."""
+        return self._value if isinstance(self._value, Node) else self._value.node
+
+    @_node.setter
+    def _node(self, node: Node) -> None:
+        self._value = node
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -202,19 +230,19 @@ class Array:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._node.shape
+        return self._value.shape
 
     @property
     def dtype(self) -> np.dtype:
-        return self._node.dtype
+        return self._value.dtype
 
     @property
     def ndim(self) -> int:
-        return self._node.ndim
+        return self._value.ndim
 
     @property
     def size(self) -> int:
-        return self._node.size
+        return math.prod(self.shape)
 
     @property
     def itemsize(self) -> int:
@@ -222,7 +250,7 @@ class Array:
 
     @property
     def nbytes(self) -> int:
-        return self._node.nbytes
+        return self.size * self.itemsize
 
     @property
     def chunks(self) -> tuple[int, ...] | None:
@@ -232,7 +260,7 @@ class Array:
             >>> ooc.ones((4, 6)).store("x.zarr", chunks=(2, 3)).chunks
             (2, 3)
         """
-        return display.stored_chunks(self._node)
+        return display.chunks_shown_to(sys._getframe(1), self._node)
 
     @property
     def device(self) -> str:
@@ -249,11 +277,11 @@ class Array:
 
     @property
     def real(self) -> Array:
-        return Array(elementwise.real(self._node))
+        return Array(masked.call(elementwise.real, [self._value], {}))
 
     @property
     def imag(self) -> Array:
-        return Array(elementwise.imag(self._node))
+        return Array(masked.call(elementwise.imag, [self._value], {}))
 
     @property
     def at(self) -> At:
@@ -383,7 +411,7 @@ class Array:
         copy: bool = True,
     ) -> Array:
         """The values converted to `dtype`."""
-        return Array(elementwise.astype(self._node, dtype, casting=casting))
+        return Array(masked.call(elementwise.astype, [self._value, dtype], {"casting": casting}))
 
     def reshape(self, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
         """See `ooc.reshape`."""
@@ -395,7 +423,7 @@ class Array:
 
     def copy(self, order: str = "C") -> Array:
         """Another handle, which later assignments to this one do not affect."""
-        return Array(self._node)
+        return Array(self._value)
 
     def fill(self, value: Any) -> None:
         """Give this handle `value` everywhere. No file changes."""
@@ -460,11 +488,11 @@ class Array:
         return self._power(other)
 
     def __getitem__(self, key: Any, /) -> Array:
-        return Array(lazy_index.get(self._node, unwrapped(key)))
+        return Array(lazy_index.get(self._value, _contents(key)))
 
     def __setitem__(self, key: Any, value: Any, /) -> None:
         """Give this handle a new lazy value. Earlier slices and expressions keep theirs; no file changes."""
-        self._node = lazy_index.put(self._node, unwrapped(key), unwrapped(value))
+        self._node = lazy_index.put(self._node, _contents(key), _contents(value))
 
     def __len__(self) -> int:
         if not self.ndim:

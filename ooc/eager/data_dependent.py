@@ -27,7 +27,7 @@ from ooc.ops.movement import shapes
 from ooc.ops.ordering import counting, sorting
 from ooc.ops.reductions import functions as reductions
 from ooc.ops.reductions import scans
-from ooc.options import resolve
+from ooc.options import Options, resolve
 
 # Longer chunks would be too large for a later job with a smaller budget.
 _LONGEST_CHUNK = 2**20
@@ -58,10 +58,15 @@ def flatnonzero(a: Operand) -> Node:
     Each takes eight bytes of `scratch`. If there is no room for the positions of all elements, a random
     sample is read first, and the call raises OSError if that proves too many of them to be nonzero.
     """
-    runner = Runner("nonzero", resolve({}), margin=2)
+    return positions_of(as_node(a), resolve({}))
+
+
+def positions_of(x: Node, options: Options) -> Node:
+    """`flatnonzero`, under these options."""
+    runner = Runner("nonzero", options, margin=2)
     # A position is eight times the size of its element of the mask, so a slab is searched in shorter pieces.
     slab_length, piece_length = runner.budget // _MASK_SHARE, max(runner.budget // 48, 1)
-    mask = with_room_for_positions(runner, cast(as_node(a), bool), slab_length)
+    mask = with_room_for_positions(runner, cast(x, bool), slab_length)
     chunk = min(max(piece_length // 2, 16), _LONGEST_CHUNK)
     positions, start = GrowingVector(np.dtype(np.int64), mask.size, chunk, runner.options), 0
     with runner.holding(runner.budget // 4):
@@ -72,7 +77,7 @@ def flatnonzero(a: Operand) -> Node:
                 positions.append(found)
                 start += piece.size
                 del found
-    return positions.node()
+    return positions.node(spacing=mask.size / max(len(positions), 1))
 
 
 def nonzero(a: Operand) -> tuple[Node, ...]:
@@ -93,15 +98,6 @@ def argwhere(a: Operand) -> Node:
     if not x.ndim:
         return graph.empty((flatnonzero(x).size, 0), np.dtype(np.int64))
     return shapes.stack(nonzero(x), axis=1)
-
-
-def compress(x: Node, mask: Node) -> Node:
-    """`x[mask]` for a mask over the leading axes. The mask is computed at once, and `x` stays lazy."""
-    if mask.shape != x.shape[: mask.ndim]:
-        raise IndexError(
-            f"boolean index of shape {mask.shape} did not match indexed array of shape {x.shape}"
-        )
-    return graph.gather(graph.reshape(x, (mask.size, *x.shape[mask.ndim :])), flatnonzero(mask), 0)
 
 
 def _in_memory(x: Node, purpose: str) -> np.ndarray:

@@ -41,7 +41,10 @@ class GrowingVector:
     def __len__(self) -> int:
         return self._written + self._buffered
 
-    def node(self) -> Node:
+    def node(self, spacing: float | None = None) -> Node:
+        """`spacing` is the average step between the values, if they are positions that ascend."""
         if self._sink is None:
             return graph.constant(self._buffer[: self._buffered].copy())
-        return graph.sliced(graph.source(self.spill().reader()), [range(len(self))])
+        reader = self.spill().reader()
+        reader.spacing = spacing
+        return graph.sliced(graph.source(reader), [range(len(self))])

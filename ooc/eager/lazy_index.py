@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from ooc import graph
-from ooc.eager import data_dependent
+from ooc.eager import data_dependent, masked
+from ooc.eager.masked import Masked
 from ooc.graph import Node
 from ooc.jobs.compute import compute
 from ooc.ops.core import Operand
@@ -29,15 +30,22 @@ def _locate(mask: Node) -> Node:
     return data_dependent.nonzero(shapes.ravel(mask))[0]
 
 
-def get(x: Node, subscript: Any) -> Node:
-    key = parse(x.shape, subscript)
-    if isinstance(subscript, Node) and subscript.dtype == bool and subscript.shape == x.shape != ():
-        # The selected elements take no more room than their positions would.
-        return data_dependent.compress(x, subscript)
-    return indexing.select(x, key.located(_locate))
+def get(x: Node | Masked, subscript: Any) -> Node | Masked:
+    if isinstance(x, Masked) and (further := masked.subscripted(x, subscript)):
+        return further
+    node, subscript = masked.located((x, subscript))
+    key = parse(node.shape, subscript)
+    first, *others = subscript if isinstance(subscript, tuple) and subscript else (subscript,)
+    is_mask = isinstance(first, Node) and first.dtype == bool and first.ndim
+    if is_mask and first.size and masked.is_basic(others):
+        return masked.select(indexing.index(node, (*[slice(None)] * first.ndim, *others)), first)
+    return indexing.select(node, key.located(_locate))
 
 
 def put(x: Node, subscript: Any, given: Operand) -> Node:
+    if changed := masked.assigned(x, subscript, given):
+        return changed
+    subscript, given = masked.located((subscript, given))
     key, value = parse(x.shape, subscript), assignment.as_value(given, x.dtype)
     if len(key.picks) == 1 and (pick := key.picks[0]).is_mask:
         if assignment.fits(value, key.result_shape((1,))):

@@ -89,7 +89,7 @@ def persist(nodes: Sequence[Node], options: Options) -> list[Node]:
 
 
 def _persist(nodes: Sequence[Node], options: Options) -> list[Node]:
-    wanted = [node for node in dict.fromkeys(nodes) if not _is_persisted(node)]
+    wanted = [node for node in dict.fromkeys(nodes) if not is_persisted(node)]
     if not wanted:
         return list(nodes)
     with _counting:
@@ -132,7 +132,7 @@ def _persist(nodes: Sequence[Node], options: Options) -> list[Node]:
     return [done.get(node, node) for node in nodes]
 
 
-def _is_persisted(node: Node) -> bool:
+def is_persisted(node: Node) -> bool:
     return isinstance(node, Source) and node.reader in _persisted
 
 

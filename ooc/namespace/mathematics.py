@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ooc.array import lifted
-from ooc.eager import data_dependent
+from ooc.array import lifted, lifted_with_selections
+from ooc.eager import data_dependent, masked
 from ooc.eager.lazy_index import at_hand
 from ooc.ops import elementwise
 from ooc.ops.core import Operand, as_node
@@ -15,23 +15,25 @@ from ooc.ops.reductions import functions as reductions
 
 def _ufunc(function: np.ufunc) -> Callable[..., Any]:
     def unary(x: Operand, /, *, dtype: Any = None, casting: str = "same_kind") -> Any:
-        return elementwise.ufunc(function, x, dtype=dtype, casting=casting)
+        return masked.call(elementwise.ufunc, (function, x), {"dtype": dtype, "casting": casting})
 
     def binary(x1: Operand, x2: Operand, /, *, dtype: Any = None, casting: str = "same_kind") -> Any:
-        return elementwise.ufunc(function, x1, x2, dtype=dtype, casting=casting)
+        return masked.call(elementwise.ufunc, (function, x1, x2), {"dtype": dtype, "casting": casting})
 
     chosen = unary if function.nin == 1 else binary
     chosen.__name__ = chosen.__qualname__ = function.__name__
     chosen.__doc__ = f"`numpy.{function.__name__}`, lazily."
-    return lifted(chosen)
+    return lifted_with_selections(chosen)
 
 
-@lifted
+@lifted_with_selections
 def where(condition: Operand, x: Operand = None, y: Operand = None, /) -> Any:
     """`x` where `condition` holds and `y` elsewhere. With a condition alone, `nonzero(condition)`."""
     if (x is None) != (y is None):
         raise ValueError("either both or neither of x and y should be given")
-    return data_dependent.nonzero(condition) if x is None else elementwise.where(condition, x, y)
+    if x is None:
+        return data_dependent.nonzero(masked.located(condition))
+    return masked.call(elementwise.where, (condition, x, y), {})
 
 
 @lifted

@@ -190,6 +190,21 @@ def test_xarray_stays_lazy(xarray, unreadable, monkeypatch, expression):
     assert_same(got.to_numpy(), want.values, 1e-14)
 
 
+@pytest.mark.parametrize("as_dataset", [False, True])
+def test_xarray_subtracts_the_means_of_groups_without_dask(xarray, stored, as_dataset):
+    def anomaly(data):
+        days = np.arange("2001-01-20", "2001-04-10", dtype="datetime64[D]").astype("datetime64[ns]")
+        v = xarray.DataArray(data, dims=("time", "x"), coords={"time": days}, name="v")
+        months = (v.to_dataset() if as_dataset else v).groupby("time.month")
+        return (months - months.mean())["v"] if as_dataset else months - months.mean()
+
+    values = np.random.default_rng(0).standard_normal((80, 6))
+    got = anomaly(x := stored(values, (16, 6)))
+    assert {reader for reader in graph.readers([got.data._node]) if reader.layout.stored} == {x._node.reader}
+    assert ooc.explain(got.data).bytes_read <= 3 * x.nbytes
+    xarray.testing.assert_allclose(got.compute(), anomaly(values))
+
+
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
 def test_xarray_writes_arrays_larger_than_the_budget(xarray, stored, tmp_path):
     pytest.importorskip("netCDF4")
@@ -197,11 +212,13 @@ def test_xarray_writes_arrays_larger_than_the_budget(xarray, stored, tmp_path):
     a = xarray.DataArray(stored(values, (1, 20, 20)), dims=("t", "i", "j"), name="a")
     with ooc.config(memory="32kB"):
         xarray.Dataset({"a": a, "top": a.max()}).to_netcdf(tmp_path / "a.nc")
+        a.to_zarr(tmp_path / "as-opened.zarr")
         (a + 1).to_zarr(tmp_path / "a.zarr")
         (-a).to_zarr(tmp_path / "a.zarr", append_dim="t")
     with xarray.open_dataset(tmp_path / "a.nc") as written:
         assert_same(written.a.values, values)
         assert written.top == values.max()
+    assert_same(xarray.open_zarr(tmp_path / "as-opened.zarr").a.values, values)
     assert_same(xarray.open_zarr(tmp_path / "a.zarr").a.values, np.concatenate([values + 1, -values]))
 
 

@@ -277,7 +277,7 @@ def test_genomics_is_refused_before_it_counts_frequencies(name, arguments, tmp_p
         lambda x: ooc.unique_values(x * np.nan),
         ooc.nonzero,
         # Its first pieces select nothing.
-        lambda x: x[x > 9 * 10**12],
+        lambda x: x[x > 9 * 10**12].persist(),
     ],
     ids=["unique", "half repeats", "NaN", "nonzero", "mask"],
 )
