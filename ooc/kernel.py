@@ -201,6 +201,10 @@ class Fold(Kernel, ABC):
         """Whether `step` spends no time on padding, given the extents of the result's axes too."""
         return False
 
+    def diagonal_share(self, tile: Tile) -> float:
+        """The share of its work that is left for a tile on the diagonal of a symmetric result."""
+        return 1
+
     @abstractmethod
     def init(self, tile: Tile) -> State:
         """The state of nothing: the identity of `combine`."""
@@ -211,6 +215,10 @@ class Fold(Kernel, ABC):
 
         With several folded labels tiles do not arrive in C order, so ties need explicit positions.
         """
+
+    def only_step(self, tile: Tile, *operands: jax.Array) -> State:
+        """The state after a tile that spans the folded axes."""
+        return self.step(tile, self.init(tile), *operands)
 
     @abstractmethod
     def combine(self, first: State, second: State) -> State:

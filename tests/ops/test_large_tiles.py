@@ -12,7 +12,9 @@ import numpy as np
 import pytest
 
 import ooc
-from ooc.ops.products import blas
+from ooc.kernel import Tile
+from ooc.ops.products import blas, routes
+from ooc.ops.products.matrices import Product
 from ooc.scheduler.runtime import compiler, platforms
 from tests.support.measuring import whole_numbers
 
@@ -67,6 +69,45 @@ def test_stacks_and_several_axes(gemm_calls, spec, shapes):
     a, b = (whole_numbers(shape, seed=seed) for seed, shape in enumerate(shapes))
     np.testing.assert_array_equal(ooc.einsum(spec, a, b).compute(), np.einsum(spec, a, b, optimize=True))
     assert gemm_calls
+
+
+@pytest.mark.parametrize(("dtype", "spec"), [("f4", "ki,kj->ij"), ("f8", "ik,jk->ij"), ("i1", "ik,jk->ij")])
+def test_a_matrix_times_its_transpose_needs_no_general_product(gemm_calls, stored, dtype, spec):
+    a = whole_numbers((150, 7500), dtype)
+    values = a.T if spec[0] == "k" else a
+    x = stored(values, tuple(min(n, 2048) for n in values.shape))
+    x = x.astype("f4") if dtype == "i1" else x
+    product = ooc.einsum(spec, x, x)
+    assert "matmul (blas)" in str(ooc.explain(product, memory="16MB"))
+    np.testing.assert_array_equal(product.compute(memory="16MB"), a.astype(x.dtype) @ a.T, strict=True)
+    assert not gemm_calls
+
+
+def test_equal_operands_are_added_to_a_total_that_is_not_symmetric(gemm_calls, stored):
+    a = whole_numbers((130, 8192))
+    b = a.copy()
+    b[-1, 4096] += 1
+    product = stored(a, (130, 1024)) @ stored(b, (130, 1024)).T
+    np.testing.assert_array_equal(product.compute(memory="8MB"), a @ b.T)
+    assert 0 < sum(call[5] for call in gemm_calls) < 8192
+
+
+@pytest.mark.parametrize("instructions", [set(), {"int8"}])
+def test_bytes_take_the_route_with_the_better_rate(instructions):
+    features = frozenset({"blas", *instructions})
+    rates = platforms.rates_for("cpu", features)
+    tile = Tile(((0, 2), (2, 1)), (np.dtype("i1"),) * 2, (2048, 2048, 1024), 2)
+    for dtype in ("f4", "f8"):
+        product = Product.of(tile, np.dtype(dtype))
+        best = min(map(routes.named, ("int8", "blas")), key=lambda route: rates.seconds(route.work(product)))
+        assert routes.choose(product, features, may_call_python=True).name == best.name
+
+
+def test_instructions_that_xla_may_not_use_are_not_counted_on(monkeypatch):
+    monkeypatch.setattr(platforms.Path, "read_text", lambda _: "avx2 avx512f avx_vnni avx512_vnni amx_bf16")
+    for limit, left in (("AVX2", set()), ("avx512_vnni", {"int8"}), ("AMX", {"int8", "bfloat16"})):
+        monkeypatch.setenv("XLA_FLAGS", f"--xla_cpu_max_isa={limit}")
+        assert platforms.features.__wrapped__("cpu") - {"blas"} == left
 
 
 def test_products_that_share_a_kernel_keep_their_own_totals(gemm_calls):

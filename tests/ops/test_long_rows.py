@@ -116,3 +116,9 @@ def test_counting_in_blocks():
         [ooc.bincount(x, weights), ooc.bincount(x)[some], ooc.histogram(x, 7, (10, 200))[0]],
         [np.bincount(a, weights), np.bincount(a)[some], np.histogram(a, 7, (10, 200))[0]],
     )
+
+
+def test_transposing_beside_elementwise_work():
+    a = np.random.default_rng(0).integers(-9, 9, (530, 2, 530), np.int16)
+    x = ooc.asarray(a, chunks=a.shape)
+    assert_same([x.T - x, (2 * x).T], [a.T - a, (2 * a).T])

@@ -53,6 +53,7 @@ JOBS = {
         lambda x: [x("a", (4 * N, 64, 64), (1024, 64, 64)) @ x("b", (4 * N, 64, 64), (1024, 64, 64))],
     ),
     "gram": (RECENT, lambda x: gram(x("g", (4096, 8 * N), dtype="i1").astype("f4"))),
+    "gram without int8 instructions": (BLAS, lambda x: gram(x("g", (4096, 8 * N), dtype="i1").astype("f4"))),
     "gram of booleans": (
         BLAS,
         lambda x: [ooc.matmul(g := x("g", (4096, 8 * N), dtype="?"), g.T, dtype="i4")],

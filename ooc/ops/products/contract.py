@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -89,6 +90,9 @@ class Contract(Fold):
     def copies_operands(self, tile: Tile) -> bool:
         return self._route.copies_operands(Product.of(tile, self.dtype))
 
+    def diagonal_share(self, tile: Tile) -> float:
+        return self._route.diagonal_share(Product.of(tile, self.dtype))
+
     def work(self, tile: Tile) -> Work:
         return self._route.work(Product.of(tile, self.dtype))
 
@@ -100,6 +104,10 @@ class Contract(Fold):
 
     def step(self, tile: Tile, state: jax.Array, *operands: jax.Array) -> jax.Array:
         return self._route.step(Product.of(tile, self.dtype), state, operands)
+
+    def only_step(self, tile: Tile, *operands: jax.Array) -> jax.Array:
+        state: Any = None if self._route.starts_itself else self.init(tile)
+        return self.step(tile, state, *operands)
 
     def combine(self, first: jax.Array, second: jax.Array) -> jax.Array:
         return first + second

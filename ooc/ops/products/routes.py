@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -42,6 +42,9 @@ class Route:
     calls_python: bool = False
     skips_padding: bool = False
     copies_operands: Callable[[Product], bool] = lambda product: True
+    diagonal_share: Callable[[Product], float] = lambda product: 1
+    # Whether `step` takes None for a total of zeros.
+    starts_itself: bool = False
 
 
 def _dot(a: jax.Array, b: jax.Array, summed_axis: int, dtype: Any, precision: str | None = None) -> jax.Array:
@@ -107,6 +110,39 @@ def _work_by_type(product: Product) -> Work:
     return Work(float_terms=terms * width, device_bytes=moved)
 
 
+def _suits_blas(product: Product, features: frozenset[str]) -> bool:
+    return (
+        "blas" in features
+        and product.rows * product.columns * product.terms >= 2**24
+        and min(product.rows, product.columns, product.terms) >= 8
+        and product.tile.shape[-1] >= 128
+        and blas.multiplies(product.total_type)
+    )
+
+
+def _blas_work(product: Product) -> Work:
+    # A call passes to another thread, and a large one wakes the library's own too (benchmark: outer).
+    work = _work_by_type(product)._replace(launches=min(product.all_terms / 2**28, 4))
+    if not product.of_bytes:
+        return work
+    # The operands are widened first, into temporaries that are written and read.
+    widened = product.operand_elements * product.total_type.itemsize
+    return work._replace(
+        int8_terms=0,
+        float_terms=work.int8_terms * product.total_type.itemsize / 4,
+        device_bytes=work.device_bytes + widened,
+        fresh_bytes=widened if widened > 24 * 2**20 else 0,
+    )
+
+
+def _blas_scratch(product: Product) -> int:
+    return (
+        product.operand_elements
+        * product.total_type.itemsize
+        * (product.tile.dtypes[0] != product.total_type)
+    )
+
+
 def _bfloat16_work(product: Product) -> Work:
     # The product and the rounded operands are temporaries. Over 24 MiB they get fresh pages at each
     # call, which loses nearly half of the gain over float32 (benchmark: fast).
@@ -121,6 +157,21 @@ def _scratch_by_type(product: Product) -> int:
         return product.operand_elements + 4 * product.total_elements * (product.total_type.itemsize != 4)
     return 4 * product.operand_elements if product.dtype in HALF_TYPES else 0
 
+
+# Large float matrices (benchmark: square). XLA is the faster on small ones (batch), and where the result
+# has short rows (vector, beyond-memory).
+_BLAS = Route(
+    name="blas",
+    applies=_suits_blas,
+    step=blas.step,
+    work=_blas_work,
+    scratch=_blas_scratch,
+    calls_python=True,
+    skips_padding=True,
+    copies_operands=blas.copies_operands,
+    diagonal_share=lambda p: 0.65 if blas.may_halve(p.rows, p.columns, p.terms) else 1,
+    starts_itself=True,
+)
 
 # The first that applies is taken.
 ROUTES = (
@@ -148,6 +199,13 @@ ROUTES = (
         work=lambda p: Work(bit_terms=_terms(p), device_bytes=_bytes_moved(p)),
         scratch=lambda p: 2 * p.operand_elements + 4 * p.total_elements,
     ),
+    # Without instructions for int8, its terms have a lower rate than those of float32 (benchmark: gram).
+    replace(
+        _BLAS,
+        applies=lambda p, features: (
+            p.of_bytes and "int8" not in features and p.total_type == np.float32 and _suits_blas(p, features)
+        ),
+    ),
     # Exact, and a quarter of the bytes of float32 (benchmark: gram).
     Route(
         name="int8",
@@ -169,24 +227,7 @@ ROUTES = (
         work=_bfloat16_work,
         scratch=_scratch_by_type,
     ),
-    # Large float matrices (benchmark: square). XLA is the faster on small ones (batch), and where the
-    # result has short rows (vector, beyond-memory).
-    Route(
-        name="blas",
-        applies=lambda p, features: (
-            "blas" in features
-            and p.rows * p.columns * p.terms >= 2**24
-            and min(p.rows, p.columns, p.terms) >= 8
-            and p.tile.shape[-1] >= 128
-            and blas.multiplies(p.total_type)
-        ),
-        step=blas.step,
-        work=_work_by_type,
-        scratch=_scratch_by_type,
-        calls_python=True,
-        skips_padding=True,
-        copies_operands=blas.copies_operands,
-    ),
+    _BLAS,
     Route(
         name="xla",
         applies=lambda *_: True,

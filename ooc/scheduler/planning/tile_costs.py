@@ -5,17 +5,19 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 
 from ooc.blocks.boxes import Shape, ceil_div
-from ooc.kernel import Fold, Scan, numpy_semantics
+from ooc.kernel import Elementwise, Fold, Scan, numpy_semantics
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination
-from ooc.scheduler.program import Binding, Call, Phase, Program, Windows, Write, extents, windows_at
+from ooc.scheduler.program import Binding, Call, Phase, Program, Ref, Windows, Write, extents, windows_at
 from ooc.scheduler.reading.costs import Cost, Profile, read_cost
+from ooc.transposing import needs_strips
 from ooc.work import Work
 
 # What a step of a fused elementwise chain takes for each element (benchmark: elementwise).
@@ -197,6 +199,14 @@ def _unpadded_share(fold: Call, program: Program, tile: Shape) -> float:
     return math.prod(size / (ceil_div(size, length) * length) for size, length in sides if size)
 
 
+def _triangle_share(diagonal_share: float, program: Program, tile: Shape) -> float:
+    """The average work of a symmetric stage's tiles, if those on the diagonal take that share of it."""
+    if not program.mirror:
+        return 1
+    count = ceil_div(program.sizes[program.mirror[0]], max(tile[program.mirror[0]], 1))
+    return (count - 1 + 2 * diagonal_share) / (count + 1)
+
+
 def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tuple[float, int, int]:
     """The time of one step, its temporaries, and its largest value."""
 
@@ -221,11 +231,24 @@ def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tu
     }
     for i, call in enumerate(phase.stateful, len(phase.loads)):
         copies[i, 0] = elements(spans[i]) * sum(dtype.itemsize for dtype in call.dtypes)
+
+    def count_transposition(ref: Ref, wanted: Iterable[int | None], itemsize: int) -> None:
+        """Beside elementwise work, a large one is made in strips, from a stored value into another."""
+        span = spans[ref[0]]
+        last = [list(span).index(label) for label in wanted if label is not None and label in span][-1:]
+        if last and needs_strips(list(span.values()), last[0], machine.platform):
+            copies[ref[0], -2] = elements(span) * itemsize * (1 + (ref[0] >= len(phase.loads)))
+
     for number, call in enumerate((*phase.calls, *folds)):
         itemsize = sum(dtype.itemsize for dtype in call.dtypes)
         if call.kernel.fuses:
-            varying = {label for ref in call.args for label in spans[ref[0]]}
-            spans.append({label: n for label, n in of_result(call).items() if label in varying})
+            # Its axes stand in the order of the operand that has most.
+            widest_first = sorted((spans[ref[0]] for ref in call.args), key=len, reverse=True)
+            sides = of_result(call)
+            spans.append({x: sides[x] for span in widest_first for x in span if x is not None and x in sides})
+            if isinstance(call.kernel, Elementwise):
+                for ref, dtype in zip(call.args, call.operand_dtypes, strict=True):
+                    count_transposition(ref, spans[-1], dtype.itemsize)
             operations += elements(spans[-1]) * _ELEMENTWISE_OPERATIONS
             if uses[len(spans) - 1] > 1:
                 shared.append(elements(spans[-1]) * itemsize)
@@ -234,8 +257,11 @@ def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tu
         spans.append(of_result(call))
         has_state = number >= len(phase.calls)
         kernel = call.routed(tile, machine, has_state and len(folds) > 1).kernel
-        skips = has_state and isinstance(kernel, Fold) and kernel.skips_padding
-        seconds += rates.seconds(kernel.work(own)) * (_unpadded_share(call, program, tile) if skips else 1)
+        share = 1.0
+        if has_state and isinstance(kernel, Fold):
+            share *= _unpadded_share(call, program, tile) if kernel.skips_padding else 1
+            share *= _triangle_share(kernel.diagonal_share(own), program, tile) if phase.parent is None else 1
+        seconds += rates.seconds(kernel.work(own)) * share
         scratch += kernel.scratch(own)
         for i, ref in enumerate(call.args):
             count = math.prod(own.operand_shape(i))
@@ -246,6 +272,9 @@ def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tu
             copies[len(spans) - 1, -1] = (
                 math.prod(own.shape) * itemsize * (2 if isinstance(call.kernel, Fold) else 1)
             )
+    for write in phase.writes:
+        if write.value[0] >= len(phase.loads) + len(phase.stateful):
+            count_transposition(write.value, write.labels, write.dtype.itemsize)
     written = [elements(lengths(write.labels)) * write.dtype.itemsize for write in phase.writes]
     # The copies that XLA is sure to make, which it allocates as one block.
     block = sum(nbytes for ref, nbytes in copies.items() if ref[0] >= len(phase.loads) + len(phase.stateful))

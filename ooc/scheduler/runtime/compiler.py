@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +22,7 @@ from ooc.scheduler.program import Binding, Call, Load, Phase, Program, Windows, 
 from ooc.scheduler.run import Run
 from ooc.scheduler.runtime import platforms
 from ooc.scheduler.runtime.states import traced_init
+from ooc.transposing import transposed
 
 # Compiled code stays resident, up to 1.5 MiB a kernel. The cache grows past its usual size only to
 # hold every kernel of a recent job, so that repeating a job compiles nothing.
@@ -200,20 +202,26 @@ def _trace(
         _traced(_unpacked(load, x, sizes), load.labels) for load, x in zip(phase.loads, tiles, strict=True)
     ]
 
-    def arranged(ref: tuple[int, int], wanted: Binding, windows: Windows = ()) -> jax.Array:
+    @functools.cache
+    def arranged(
+        ref: tuple[int, int], wanted: Binding, windows: Windows = (), fused: bool = False
+    ) -> jax.Array:
+        """`fused` says that XLA would merge a transposition with elementwise work."""
         value = values[ref[0]]
         order = sorted(range(len(value.labels)), key=lambda axis: wanted.index(value.labels[axis]))
-        x = lax.transpose(value.results[ref[1]], order)
+        x = value.results[ref[1]]
+        x = transposed(x, order, variant.device.platform) if fused and not swap else lax.transpose(x, order)
         return lax.broadcast_in_dim(
             x, extents(wanted, sizes, windows), [wanted.index(value.labels[axis]) for axis in order]
         )
 
-    def folded_in(call: Call, state: State, padded: Mapping[int, Any]) -> State:
+    def folded_in(call: Call, state: State | None, padded: Mapping[int, Any]) -> State:
         assert isinstance(call.kernel, Fold)
         kernel = call.kernel
         if kernel.any_order:
             call = _in_order_of(call, [values[ref[0]].labels for ref in call.args])
-        return kernel.step(_tile(call, variant, padded), state, *operands(call))
+        tile, arrays = _tile(call, variant, padded), operands(call)
+        return kernel.only_step(tile, *arrays) if state is None else kernel.step(tile, state, *arrays)
 
     def operands(call: Call) -> list[jax.Array]:
         return [
@@ -245,14 +253,12 @@ def _trace(
             # In the order of the operand with most axes, so that only a whole result is ever transposed.
             spans = sorted((values[ref[0]].labels for ref in call.args), key=len, reverse=True)
             labels = tuple(dict.fromkeys(label for span in spans for label in span))
-            results = kernel(*(arranged(ref, labels, _windows_on(call, labels)) for ref in call.args))
+            results = kernel(*(arranged(ref, labels, _windows_on(call, labels), True) for ref in call.args))
         elif isinstance(kernel, Map):
             results = kernel(_tile(call, variant, real if kernel.minds_padding else None), *operands(call))
         elif isinstance(kernel, Fold):
             tile = _tile(call, variant)
-            results = kernel.finish(
-                tile, folded_in(call, kernel.init(tile), real if kernel.minds_padding else {})
-            )
+            results = kernel.finish(tile, folded_in(call, None, real if kernel.minds_padding else {}))
         else:
             assert isinstance(kernel, Scan)
             i = next(carries)
@@ -265,7 +271,10 @@ def _trace(
             updated[i] = tuple(
                 folded_in(call, state, real) for call, state in zip(child.stateful, updated[i], strict=True)
             )
-    return tuple(updated), tuple(arranged(write.value, write.labels) for write in phase.writes)
+    first_call = len(phase.loads) + len(phase.stateful)
+    return tuple(updated), tuple(
+        arranged(w.value, w.labels, (), w.value[0] >= first_call) for w in phase.writes
+    )
 
 
 def _windows_on(call: Call, labels: Binding) -> Windows:

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import mmap
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,16 @@ from ooc.scheduler import rates
 _INSTRUCTIONS = {
     "int8": {"avx512_vnni", "avx_vnni", "asimddp"},
     "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
+}
+# XLA's names for the generations of x86, oldest first, with the flags that each one adds.
+_X86_LEVELS: dict[str, set[str]] = {
+    "SSE4_2": set(),
+    "AVX": set(),
+    "AVX2": {"avx2"},
+    "AVX512": {"avx512f"},
+    "AVX512_VNNI": {"avx512_vnni", "avx_vnni"},
+    "AVX512_BF16": {"avx512_bf16"},
+    "AMX": {"amx_bf16"},
 }
 # For each set of instructions, newest first, OpenBLAS's names for the kernels that use it.
 _AVX512_KERNELS = ("SkylakeX", "Cooperlake", "SapphireRapids")
@@ -46,8 +57,18 @@ def features(platform: str) -> frozenset[str]:
         flags = set(Path("/proc/cpuinfo").read_text().split())
     except OSError:
         flags = set()
+    flags -= _forbidden_to_xla()
     found = {name for name, needed in _INSTRUCTIONS.items() if flags & needed}
     return frozenset(found | {"blas"} if _blas_runs_at_full_speed(flags) else found)
+
+
+def _forbidden_to_xla() -> set[str]:
+    """The instructions that `--xla_cpu_max_isa` in XLA_FLAGS rules out."""
+    limits = re.findall(r"--xla_cpu_max_isa=[\"']?(\w+)", os.environ.get("XLA_FLAGS", ""))
+    names = list(_X86_LEVELS)
+    if not limits or limits[-1].upper() not in names:
+        return set()
+    return set().union(*(_X86_LEVELS[name] for name in names[names.index(limits[-1].upper()) + 1 :]))
 
 
 def _blas_runs_at_full_speed(flags: set[str]) -> bool:
