@@ -52,5 +52,7 @@ def chunks_in(box: Box, chunk: Shape) -> Iterator[tuple[Shape, Box, Box]]:
             in_chunk = slice(low - index * size, high - index * size)
             overlaps.append((index, in_chunk, slice(low - side.start, high - side.start)))
         per_axis.append(overlaps)
-    for parts in itertools.product(*per_axis):
-        yield tuple(p[0] for p in parts), tuple(p[1] for p in parts), tuple(p[2] for p in parts)
+    yield from zip(
+        *(itertools.product(*([overlap[i] for overlap in axis] for axis in per_axis)) for i in range(3)),
+        strict=True,
+    )

@@ -92,8 +92,14 @@ def read_box_and_checksum(
     """Copy `box` while passing once over the whole C-order block; returns the block's CRC32C."""
     room = max(spare, min(out.nbytes, max(PIECE, 16 * blob.max_gap)))
     # A block that lands whole in its destination needs no buffer, and the disk prefers one large request.
-    slab = shape if out.shape == shape and out.flags.c_contiguous else slab_shape(shape, room // out.itemsize)
-    buffer, checksum = None, 0
+    in_place = out.shape == shape and out.flags.c_contiguous
+    if in_place or math.prod(shape) * out.itemsize <= room:
+        block = out if in_place else np.empty(shape, out.dtype)
+        blob.read_into(offset, block)
+        if not in_place:
+            out[...] = block[box]
+        return crc32c(as_bytes(block))
+    slab, buffer, checksum = slab_shape(shape, room // out.itemsize), None, 0
     for _, _, place in chunks_in(whole_box(shape), slab):
         overlap = [(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(place, box, strict=True)]
         target = None
@@ -133,7 +139,11 @@ def padded_pieces(
 ) -> Iterator[np.ndarray]:
     """The little-endian bytes of `values`, padded with zeros to `shape`, at most `limit` at a time."""
     dtype = dtype if np.little_endian else dtype.newbyteorder("<")
-    if values.shape == shape and values.dtype == dtype and values.flags.c_contiguous:
+    if (
+        values.shape == shape
+        and values.dtype == dtype
+        and (values.flags.c_contiguous or values.nbytes <= limit)
+    ):
         data = as_bytes(values)
         yield from (data[start : start + limit] for start in range(0, data.size, limit))
         return

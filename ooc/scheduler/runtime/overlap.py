@@ -36,6 +36,8 @@ _MOST_KERNELS_AHEAD = 16
 _ENOUGH_AHEAD, _MOST_STAGES_AHEAD = 2**24, 8
 # So much may outlast its stage unplanned: tiles that JAX has yet to let go, and what the allocator keeps.
 _UNRETURNED_BYTES, _UNTRIMMED_BYTES = 2**24, 2**25
+# A process that holds this much for good has little left of the 350 MiB that it may take beside the budget.
+_CROWDED_BYTES, _UNTRIMMED_WHEN_CROWDED = 280 * 2**20, 2**23
 
 
 @dataclass
@@ -202,7 +204,8 @@ class Overlap:
                 - self._plan.stages[self._number].tiling.memory
             )
             in_use = held + self._workshop.buffers.idle_bytes + self._bytes_ahead(self._number - 1)
-            if resident - self._trimmed_at - in_use <= _UNTRIMMED_BYTES + self._unplanned_bytes:
+            slack = _UNTRIMMED_BYTES if self._trimmed_at < _CROWDED_BYTES else _UNTRIMMED_WHEN_CROWDED
+            if resident - self._trimmed_at - in_use <= slack + self._unplanned_bytes:
                 return
             platforms.return_freed_memory()
             # What is left has been taken for good, as by compiled code.

@@ -48,7 +48,7 @@ class Encoding:
         """What one file holds: a shard, or else a chunk."""
         return self.shards or self.chunks
 
-    @property
+    @functools.cached_property
     def grid(self) -> Shape:
         return tuple(map(ceil_div, self.shape, self.file_shape))
 
@@ -170,7 +170,7 @@ def _is_zero(values: np.ndarray) -> bool:
     """Whether Zarr would take `values` for the fill value. In real numbers, it tells -0.0 from 0.0."""
     bits = values if values.dtype.kind == "c" else values.view(f"u{values.itemsize}")
     # A few values settle it for most chunks, which spares them a pass.
-    return not bits.flat[:64].any() and not bits.any()
+    return not (bits.size and bits.item(0)) and not bits.flat[:64].any() and not bits.any()
 
 
 def group_metadata(write_id: str, facts: Mapping[str, Any]) -> dict[str, Any]:

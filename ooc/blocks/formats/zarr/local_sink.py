@@ -40,9 +40,9 @@ class ZarrSink(LocalSink):
             os.mkdir(self.path)
 
     def write(self, origin: Shape, block: np.ndarray) -> None:
+        # Renaming a private file keeps two runs of one task from mixing their bytes.
+        partial = os.path.join(self.side, uuid.uuid4().hex + PARTIAL)
         for index, values in self.encoding.files_in(origin, block):
-            # Renaming a private file keeps two runs of one task from mixing their bytes.
-            partial = os.path.join(self.side, uuid.uuid4().hex + PARTIAL)
             zero_checksums: set[bytes] = set()
             try:
                 with durable.opened(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
@@ -61,7 +61,7 @@ class ZarrSink(LocalSink):
 
     def _place(self, partial: str, key: str) -> None:
         try:
-            os.rename(partial, os.path.join(self.path, key))
+            os.rename(partial, f"{self.path}/{key}")
         except FileNotFoundError:
             # Not `makedirs`: a straggling worker must not recreate the folders of a job that has ended.
             for folder in self._folders(key)[1:]:
@@ -79,8 +79,9 @@ class ZarrSink(LocalSink):
     def _changed_paths(self, records: list[Record]) -> list[str]:
         """The file of each record, and then their folders."""
         keys = [self._key(record[0]) for record in records]
-        folders = dict.fromkeys(folder for key in keys for folder in self._folders(key))
-        return [*(os.path.join(self.path, key) for key in keys), *(folders or [self.path])]
+        one_in_each = {key.rpartition("/")[0]: key for key in keys}.values()
+        folders = dict.fromkeys(folder for key in one_in_each for folder in self._folders(key))
+        return [*(f"{self.path}/{key}" for key in keys), *(folders or [self.path])]
 
     def _make_durable(self, records: list[Record]) -> list[Record]:
         durable.sync_paths(paths := self._changed_paths(records))
