@@ -38,8 +38,8 @@ _CHECKPOINT_SHARE = 1 / 32
 _CHECKPOINT_SECONDS = 60
 # Past this share the job waits for the previous checkpoint instead of skipping one.
 _OVERDUE_SHARE = 1 / 20
-# A checkpoint that makes the job wait is taken only after this many times its own estimated time.
-_WORK_PER_WAIT = 20
+# A checkpoint that stops the job, or that syncs many outputs, comes only after this many times its own time.
+_WORK_PER_COST, _MANY_SINKS = 20, 16
 _ACTIVITIES = ("waiting on reads", "kernels", "waiting on writes", "compiling")
 
 
@@ -95,8 +95,7 @@ class _Execution:
         self._saver = ThreadPoolExecutor(1, "ooc-checkpoint")
         self._saving: Future | None = None
         self._saved_share, self._saved_time = 0.0, time.monotonic()
-        # How long the last checkpoint that stopped the job did so.
-        self._waited = 0.0
+        self._saving_took = 0.0
 
     def run(self, start: Checkpoint, cached: Mapping[Hashable, HeldTiles]) -> None:
         plan = self._plan
@@ -194,18 +193,20 @@ class _Execution:
         return low + (high - low) * self._steps / self._plan.stages[self._stage].step_count
 
     def _is_due(self) -> bool:
-        since = self._share() - self._saved_share
-        if (in_memory := self._bytes_in_memory()) > room.MOST_IN_MEMORY_TO_COPY:
-            wait = self._plan.machine.rates.seconds(Work(written_bytes=in_memory))
-            elapsed = time.monotonic() - self._saved_time
-            # The last wait also tells what syncing the outputs takes, which no estimate does.
-            if max(since * self._seconds, elapsed) < _WORK_PER_WAIT * wait or (
-                elapsed < min(_WORK_PER_WAIT * self._waited, _CHECKPOINT_SECONDS)
-            ):
+        since, elapsed = self._share() - self._saved_share, time.monotonic() - self._saved_time
+        in_memory = self._bytes_in_memory()
+        stops_job = in_memory > room.MOST_IN_MEMORY_TO_COPY
+        writing = self._plan.machine.rates.seconds(Work(written_bytes=in_memory))
+        if stops_job and max(since * self._seconds, elapsed) < _WORK_PER_COST * writing:
+            return False
+        is_saving = self._saving is not None and not self._saving.done()
+        if stops_job or len(self._sinks) >= _MANY_SINKS:
+            # No estimate tells what it takes to sync the outputs, but the last checkpoint does.
+            if is_saving or elapsed < min(_WORK_PER_COST * self._saving_took, _CHECKPOINT_SECONDS):
                 return False
-        if self._saving and not self._saving.done():
+        elif is_saving:
             return since >= _OVERDUE_SHARE
-        return since >= _CHECKPOINT_SHARE or time.monotonic() - self._saved_time >= _CHECKPOINT_SECONDS
+        return since >= _CHECKPOINT_SHARE or elapsed >= _CHECKPOINT_SECONDS
 
     def _await_checkpoint(self) -> None:
         if self._saving:
@@ -234,13 +235,13 @@ class _Execution:
             self._workspace.save(Checkpoint(stage, tasks, arrays | _arrays_from(partial)))
             for slot in drop:
                 self._workspace.drop(_name(slot))
+            self._saving_took = time.monotonic() - self._saved_time
 
         self._await_checkpoint()
         self._saved_share, self._saved_time = self._share(), time.monotonic()
         self._saving = self._saver.submit(save)
         if not copied:
             self._await_checkpoint()
-            self._waited = time.monotonic() - self._saved_time
 
     def _open(self, slot: int, saved: dict[str, np.ndarray]) -> None:
         value = self._plan.values[slot]

@@ -89,9 +89,18 @@ def test_checkpoints_that_stop_the_job_are_rare_and_need_no_copy(lazy, monkeypat
     lazy.store(tmp_path / "often.zarr", memory=MEMORY)
     assert len(saves) > 2 and all(x.flags.owndata for arrays in saves for x in arrays.values())
     monkeypatch.setattr(room, "MOST_IN_MEMORY_TO_COPY", 0)
-    for work_per_wait, expected in [(1e12, False), (0, True)]:
+    for work_per_cost, expected in [(1e12, False), (0, True)]:
         saves.clear()
-        monkeypatch.setattr(execute, "_WORK_PER_WAIT", work_per_wait)
+        monkeypatch.setattr(execute, "_WORK_PER_COST", work_per_cost)
         found = lazy.store(tmp_path / "rare.zarr", memory=MEMORY, overwrite=True)
         np.testing.assert_allclose(found, model(WEIGHTS), atol=1e-4)
         assert bool(saves) == expected and not any(x.flags.owndata for xs in saves for x in xs.values())
+
+
+def test_a_tree_of_many_leaves_takes_a_checkpoint_only_when_that_pays(monkeypatch, tmp_path):
+    monkeypatch.setattr("ooc.jobs.store_job._BRIEF_SECONDS", 0)
+    monkeypatch.setattr(execute, "_WORK_PER_COST", 1e12)
+    saves = watch(monkeypatch, Journal, "save", lambda _, checkpoint: checkpoint.stage)
+    saved = ooc.save(tmp_path / "tree.zarr", [X + i for i in range(24)])
+    np.testing.assert_array_equal(ooc.compute(*saved), [X + i for i in range(24)])
+    assert len(saves) == 1
