@@ -158,7 +158,10 @@ class _Execution:
             return True
         plan, following = self._plan, self._plan.stages[self._stage + 1]
         spills = (plan.values[slot] for slot in {*self._sinks, *following.slots} if slot >= plan.output_count)
-        return sum(value.nbytes for value in spills if not value.in_memory) <= self._spill_bytes
+        excess = sum(value.nbytes for value in spills if not value.in_memory) - self._spill_bytes
+        # A checkpoint that stopped the job to free less than it writes would gain no room.
+        in_memory = self._bytes_in_memory()
+        return excess <= (in_memory if in_memory > room.MOST_IN_MEMORY_TO_COPY else 0)
 
     def _sink(self, slot: int) -> Sink:
         return self._in_memory[slot] if slot in self._in_memory else self._sinks[slot]
