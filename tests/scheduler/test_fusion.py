@@ -146,3 +146,17 @@ def test_a_value_that_one_result_could_fuse_and_another_must_read(ab):
     results = ooc.compute(*job(ooc, *ab), memory="80kB")
     for result, expected in zip(results, job(np, A, B), strict=True):
         np.testing.assert_allclose(result, expected, rtol=1e-6)
+
+
+def test_a_residual_network_reads_as_much_in_its_last_layer_as_in_its_first(tmp_path):
+    def network(xp, x, w, layers):
+        for _ in range(layers):
+            x = x + xp.tanh((x - x.mean(0)) @ w)
+        return x
+
+    x, w = unwritten(tmp_path / "x", (100_000, 1024)), unwritten(tmp_path / "w", (1024, 1024))
+    plans = [ooc.explain(network(ooc, x, w, layers), memory="64MB") for layers in (4, 8, 12)]
+    assert plans[2].bytes_read - plans[1].bytes_read == plans[1].bytes_read - plans[0].bytes_read
+    assert plans[2].bytes_read < 12 * 3 * x.nbytes
+    found = network(ooc, ooc.asarray(A), ooc.asarray(B / 200), 6).persist(memory="20kB")
+    np.testing.assert_allclose(found, network(np, A, B / 200, 6), atol=1e-3)

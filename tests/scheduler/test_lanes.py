@@ -91,12 +91,12 @@ def attention(q, k, v):
 attention_gradient = jax.grad(lambda *qkv: (attention(*qkv) ** 2).sum(), (0, 1, 2))
 
 
-@pytest.mark.parametrize(("function", "memory"), [(attention, "64MB"), (attention_gradient, "128MB")])
-def test_attention_writes_no_scores(function, memory, tmp_path):
+@pytest.mark.parametrize("function", [attention, attention_gradient])
+def test_attention_writes_no_scores(function, tmp_path):
     large = jax.tree.leaves(
         ooc.jit(function)(*(unwritten(tmp_path / n, (16000, 64), (2048, 64)) for n in "qkv"))
     )
-    assert ooc.explain(*large, memory=memory).bytes_written == sum(x.nbytes for x in large)
+    assert ooc.explain(*large, memory="64MB").bytes_written == sum(x.nbytes for x in large)
 
     qkv = [whole_numbers((301, 8), seed=seed) for seed in range(3)]
     small = jax.tree.leaves(ooc.jit(function)(*qkv))

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -65,12 +65,16 @@ def fuse(
     lane_bytes: int = 0,
 ) -> Fusion:
     """The stages that compute `runs.outputs`, with at least the values in `cut` kept."""
-    nodes, cuts = runs.nodes, {*cut, *runs.cuts()}
-    _cut_what_must_be_read(nodes, cuts)
-    _cut_long_kernels(nodes, cuts)
+    nodes, needed = runs.nodes, {*cut, *runs.cuts()}
+    _cut_what_must_be_read(nodes, needed)
+    cuts, has_totals = _with_long_kernels_cut(nodes, needed), False
     for remaining in reversed(range(_MOST_ROUNDS)):
         fusion = _stages(runs, cuts, merge, lane_bytes)
         repeated = _worth_keeping(fusion.drafts, machine) - cuts
+        if not has_totals and (totals := _running_totals(nodes, fusion.drafts, needed, cuts | repeated)):
+            # What they add up may need no cuts of its own any more.
+            cuts, has_totals = _with_long_kernels_cut(nodes, needed | totals), True
+            continue
         if not repeated:
             return fusion
         cuts |= (
@@ -114,8 +118,9 @@ def _cut_what_must_be_read(nodes: list[Node], cuts: set[Node]) -> None:
         paths[node] = 1 + sum(sorted(0 if x in cuts else paths.get(x, 0) for x in operands)[-2:])
 
 
-def _cut_long_kernels(nodes: list[Node], cuts: set[Node]) -> None:
+def _with_long_kernels_cut(nodes: list[Node], given: set[Node]) -> set[Node]:
     """Cut where a kernel would hold too many operations, at an operand with many under it and few bytes."""
+    cuts = set(given)
     # The operations that a kernel ending at each node would hold.
     cones: dict[Node, frozenset[int]] = {}
     last_use = {x: node for node in nodes for viewed in node.operands for x in [graph.unview(viewed)[0]]}
@@ -138,6 +143,7 @@ def _cut_long_kernels(nodes: list[Node], cuts: set[Node]) -> None:
         for x in inner:
             if last_use[x] == node:
                 cones.pop(x, None)
+    return cuts
 
 
 def _stages(runs: Runs, cuts: set[Node], merge: Merge, lane_bytes: int) -> Fusion:
@@ -249,6 +255,24 @@ def _worth_keeping(drafts: list[Draft], machine: Machine) -> set[Node]:
             keep |= results[call]
             covered.update(t.call.call for t in under if not t.loaded)
     return keep
+
+
+def _running_totals(nodes: list[Node], drafts: list[Draft], given: set[Node], kept: set[Node]) -> set[Node]:
+    """Elementwise values that three or more stages compute from kept ones which are together larger.
+
+    Otherwise every layer of a residual network would read and add up what all those before it made.
+    """
+    stages = Counter(x for d in drafts if not d.is_run for x in {t.node for t in d.terms if not t.loaded})
+    totals: set[Node] = set()
+    parts: dict[Node, frozenset[Node]] = {}
+    for node in nodes:
+        if isinstance(node, Apply) and node.kernel.fuses and node not in given:
+            inner = (graph.unview(x)[0] for x in node.operands)
+            parts[node] = frozenset().union(*(parts.get(x, [x] * (x in kept or x in totals)) for x in inner))
+            if stages[node] > 2 and sum(x.nbytes for x in parts[node]) > 1.5 * node.nbytes:
+                totals.add(node)
+                del parts[node]
+    return totals
 
 
 def _under(draft: Draft, term: Term) -> set[Term]:

@@ -102,6 +102,8 @@ class Draft:
     absorbed: tuple[tuple, ...] = ()
     # A resident run is complete as it is. See `runs.py`.
     is_run: bool = False
+    # The bytes of its longest lane.
+    lane_bytes: int = 0
 
     @property
     def merges(self) -> tuple:
@@ -149,6 +151,7 @@ class Draft:
         self.whole |= mine | {names[label] for label in other.whole | theirs}
         self.terms |= terms
         self.absorbed += (other.merges,)
+        self.lane_bytes = max(self.lane_bytes, other.lane_bytes)
         for slot, term, labels, path in other.results:
             new_path = tuple(frozenset(names[label] for label in space) for space in path)
             self.results.append(Result(slot, term.renamed(names), rename(labels, names), new_path))
@@ -256,7 +259,10 @@ class _Labelling:
         sizes, itemsize = self.draft.sizes, max(x.dtype.itemsize for x in (node, *node.operands))
         unrelated = math.prod(sizes[label] for label in loops - set(in_lanes.values()))
         length = math.prod(sizes[label] for label in loops | set(in_lanes.values()))
-        return length * itemsize <= self.lane_bytes and unrelated <= min(node.size, _LONGEST_UNRELATED_AXIS)
+        if length * itemsize > self.lane_bytes or unrelated > min(node.size, _LONGEST_UNRELATED_AXIS):
+            return False
+        self.draft.lane_bytes = max(self.draft.lane_bytes, length * itemsize)
+        return True
 
     def _can_join(
         self,

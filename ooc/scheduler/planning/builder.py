@@ -46,7 +46,7 @@ class PlanBuilder:
         self._values: dict[int, Value] = {}
         self._stages: list[Stage] = []
         self._checksums = ChecksumReads()
-        self._peak = self.returned_bytes
+        self._peak, self.score = self.returned_bytes, 0.0
 
     @property
     def bytes_in_memory(self) -> int:
@@ -100,6 +100,7 @@ class PlanBuilder:
         stage = with_preparation(stage, self.machine.rates)
         stage = replace(stage, checking_bytes=self._checksums.extra_bytes(stage, problem))
         self._stages.append(stage)
+        self.score += tiling.score
         self._peak = max(self._peak, self._reserved + stage.tiling.memory * self.machine.sharers)
         self._in_memory = {slot for slot in self._in_memory if self._values[slot].last_stage > number}
 

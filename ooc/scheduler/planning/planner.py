@@ -9,7 +9,7 @@ in memory and written at the end. The search (`search.py`) gets the rest of the 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -38,6 +38,8 @@ from ooc.work import Work
 _IN_MEMORY_SHARE = 8
 # Runs hand all their values on that way, and their stages need less memory for themselves.
 _IN_MEMORY_SHARE_WITH_RUNS = 3
+# Each is another planning.
+_MOST_LANE_LENGTHS = 4
 # About what planning takes for each node of a graph.
 _PLANNING_SECONDS = 1e-3
 # An output is small when its stage reads an input this many times larger (benchmark: column-sums).
@@ -107,16 +109,13 @@ class _Planner:
 
     def best(self, machine: Machine) -> Plan:
         plan, fusion = self.feasible(machine)
-        if fusion.kept:
+        for lanes in self._with_lanes(machine) if fusion.kept else ():
             with suppress(DoesNotFitError):
-                lanes = fuse(self.runs, machine, lane_bytes=_lane_bytes(machine))
-                if lanes.cuts != fusion.cuts and (other := self._plan(lanes, machine, {})).score < plan.score:
-                    plan, fusion = other, lanes
+                plan, fusion = self._plan(lanes, machine, {}, to_beat=plan.score), lanes
         if any(draft.widened for draft in fusion.drafts):
             with suppress(DoesNotFitError):
                 apart = fuse(self.runs, machine, merge="strictly", lane_bytes=fusion.lane_bytes)
-                if (other := self._plan(apart, machine, {})).score < plan.score * _APART_GAIN:
-                    plan, fusion = other, apart
+                plan, fusion = self._plan(apart, machine, {}, to_beat=plan.score * _APART_GAIN), apart
         if wanted := _badly_laid_out(plan, fusion):
             with suppress(DoesNotFitError):
                 copied = fuse(self.runs, machine, {*fusion.kept, *wanted}, lane_bytes=fusion.lane_bytes)
@@ -125,6 +124,19 @@ class _Planner:
                 if other.score < plan.score * _COPY_GAIN or other_moved < moved * _COPY_BYTES_GAIN:
                     return other
         return plan
+
+    def _with_lanes(self, machine: Machine) -> Iterator[Fusion]:
+        """With ever shorter lanes, since one that is long may cost more than the short ones gain."""
+        memory = machine.device_memory or machine.memory // machine.sharers
+        # A kernel holds several values, and tiles are read ahead.
+        longest = min(memory // 8, machine.rates.cached_bytes)
+        for _ in range(_MOST_LANE_LENGTHS):
+            fusion = fuse(self.runs, machine, lane_bytes=longest)
+            if fusion.cuts == self.fusion.cuts:
+                return
+            yield fusion
+            if not (longest := max(draft.lane_bytes for draft in fusion.drafts) // 2):
+                return
 
     def feasible(self, machine: Machine) -> tuple[Plan, Fusion]:
         """A plan that fits. Where a stage does not, its results are first parted, and then its folds."""
@@ -149,8 +161,13 @@ class _Planner:
                     cuts |= more
                 fusion = fuse(self.runs, machine, cuts, merge=merge)
 
-    def _plan(self, fusion: Fusion, machine: Machine, wanted: dict[Node, Shape]) -> Plan:
-        """`wanted` has, for some spills, the tile in which a later stage would like to read them."""
+    def _plan(
+        self, fusion: Fusion, machine: Machine, wanted: dict[Node, Shape], to_beat: float = math.inf
+    ) -> Plan:
+        """`wanted` has, for some spills, the tile in which a later stage would like to read them.
+
+        It gives up, as if the plan did not fit, once its score has reached `to_beat`.
+        """
         builder = PlanBuilder(fusion, self.outputs, machine, self.resumable)
         left = machine.memory - builder.returned_bytes
         room = left // _IN_MEMORY_SHARE // (2 if self.resumable else 1)
@@ -160,12 +177,9 @@ class _Planner:
             room = min(room, MOST_IN_MEMORY_TO_COPY)
         for draft in fusion.drafts:
             _add_stage(builder, draft, room, wanted)
+            if builder.score >= to_beat:
+                raise DoesNotFitError(draft)
         return builder.plan(self.limits)
-
-
-def _lane_bytes(machine: Machine) -> int:
-    """The longest lane worth trying, since a kernel holds several values and tiles are read ahead."""
-    return min((machine.device_memory or machine.memory // machine.sharers) // 16, machine.rates.cached_bytes)
 
 
 def _add_stage(builder: PlanBuilder, draft: Draft, room: int, wanted: dict[Node, Shape]) -> None:
