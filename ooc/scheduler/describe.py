@@ -15,7 +15,7 @@ from ooc.scheduler.stage import Stage
 from ooc.units import format_bytes
 
 _HEADINGS = ("stage", "work", "loops", "task", "tile", "tasks", "read", "written", "inputs")
-_MOST_ROWS, _MOST_NAMES, _MOST_LINES, _PICTURE_SIDE = 40, 3, 32, 96
+_MOST_ROWS, _MOST_NAMES, _MOST_AXES, _MOST_LINES, _PICTURE_SIDE = 40, 3, 6, 32, 96
 
 
 def _shape(lengths: Iterable[int]) -> str:
@@ -35,8 +35,9 @@ def _facts(stage: Stage) -> tuple[str, ...]:
     work = (work or ("elementwise" if calls else "copy")) + (", one triangle" if program.mirror else "")
     work += ", after dealing rows to buckets" if stage.dealt_bytes else ""
     labels = [*tiling.order, *(x for x in range(len(program.sizes)) if x not in tiling.order)]
-    if any(isinstance(call.kernel, Run) for call in calls):
-        labels = []
+    if len(labels) > _MOST_AXES or any(isinstance(call.kernel, Run) for call in calls):
+        # The others are whole in every tile.
+        labels = list(tiling.order)
     task = [
         min(tiling.panel[x] * tiling.tile[x], program.sizes[x]) if x in program.parallel else program.sizes[x]
         for x in labels

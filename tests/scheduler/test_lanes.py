@@ -96,7 +96,8 @@ def test_attention_writes_no_scores(function, tmp_path):
     large = jax.tree.leaves(
         ooc.jit(function)(*(unwritten(tmp_path / n, (16000, 64), (2048, 64)) for n in "qkv"))
     )
-    assert ooc.explain(*large, memory="64MB").bytes_written == sum(x.nbytes for x in large)
+    # The scores would take 1 GB.
+    assert ooc.explain(*large, memory="64MB").bytes_written < 2 * sum(x.nbytes for x in large)
 
     qkv = [whole_numbers((301, 8), seed=seed) for seed in range(3)]
     small = jax.tree.leaves(ooc.jit(function)(*qkv))

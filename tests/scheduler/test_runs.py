@@ -53,7 +53,8 @@ def test_a_layer_takes_a_stage_for_each_matrix_and_more_layers_compile_nothing(t
         with compilations() as compiled, bytes_read(monkeypatch) as sizes:
             found = result.compute(memory=MEMORY)
         np.testing.assert_allclose(found, jax.jit(transformer)(values, TOKENS), atol=1e-4)
-        assert sum(sizes) <= plan.bytes_read <= 1.1 * sum(x.nbytes for x in jax.tree.leaves(values))
+        assert sum(sizes) == pytest.approx(plan.bytes_read, rel=0.01)
+        assert sum(sizes) <= 1.1 * sum(x.nbytes for x in jax.tree.leaves(values))
         stages[layers] = len(plan.stages)
     assert stages[9] - stages[3] == 6 * 3 and not compiled
 
