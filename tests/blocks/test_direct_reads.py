@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import ooc
-from ooc.blocks.io import uncached
+from ooc.blocks.io import batched, uncached
 from ooc.blocks.io.blobs import LocalBlob
 
 
@@ -42,6 +42,33 @@ def test_direct_reads_notice_a_short_file(cold_file, lacking):
     blob, data = cold_file
     with pytest.raises(ooc.CorruptDataError, match="truncated"):
         blob.read_into(len(data) - 2**21 + lacking, np.empty(2**21, "u1"))
+
+
+def rows_of(data, offset, stride, shape):
+    return np.ndarray(shape, "u1", data, offset, (stride, 1))
+
+
+@pytest.mark.parametrize(("stride", "length"), [(8192, 4096), (9001, 4999), (10_000, 9_999)])
+def test_direct_reads_of_rows(cold_file, monkeypatch, stride, length):
+    monkeypatch.setattr(uncached, "_slow_rows", uncached.Counter())
+    (blob, data), memory = cold_file, np.zeros((300, length + 7), "u1")
+    os.truncate(f"/proc/self/fd/{blob.fd}", len(data) - 5)
+    for offset in (0, 128, len(data) - 5 - 299 * stride - length):
+        if not uncached.read_rows_uncached(blob.fd, offset, stride, memory[:, :length]):
+            assert offset == 0
+            pytest.skip("this system reads no batches of sectors")
+        np.testing.assert_array_equal(memory[:, :length], rows_of(data, offset, stride, (300, length)))
+        assert not memory[:, length:].any()
+    with pytest.raises(ooc.CorruptDataError, match="truncated"):
+        blob.read_rows(offset + 1, stride, memory[:, :length])
+
+
+def test_rows_are_read_the_usual_way_where_batches_are_refused(cold_file, monkeypatch):
+    monkeypatch.setattr(uncached, "_slow_rows", uncached.Counter())
+    monkeypatch.setattr(batched, "_CALLS", None)
+    (blob, data), out = cold_file, np.zeros((300, 4096), "u1")
+    blob.read_rows(3, 9000, out)
+    np.testing.assert_array_equal(out, rows_of(data, 3, 9000, out.shape))
 
 
 def test_a_slow_disk_goes_back_to_the_cache(cold_file, monkeypatch):

@@ -11,7 +11,7 @@ import numpy as np
 
 from ooc.blocks.io import optional_calls
 from ooc.blocks.io.remote import Remote
-from ooc.blocks.io.uncached import read_uncached
+from ooc.blocks.io.uncached import read_rows_uncached, read_uncached
 from ooc.errors import CorruptDataError
 
 # A request to an object store mostly waits, for some 30 ms, so this many are sent side by side.
@@ -119,6 +119,8 @@ class LocalBlob(Blob):
                 batch = row_bytes[first : first + count]
                 if os.preadv(fd, list(batch), offset + first * stride) < batch.nbytes:
                     super().read_rows(offset + first * stride, stride, batch)
+            return
+        if read_rows_uncached(fd, offset, stride, row_bytes):
             return
         starts = range(offset, offset + len(row_bytes) * stride, stride)
         cached = self._read_cached(starts, row_bytes)
