@@ -70,14 +70,14 @@ def main():
         arguments.scale, arguments.runs, arguments.jobs = _QUICK_SCALE, 1, arguments.jobs or _QUICK_JOBS
     jobs = {job.name: job for job in suite.jobs(arguments.scale)}
     groups = {job.group.name: job.group for job in jobs.values() if job.group}
-    if unknown := set(arguments.jobs) - {*jobs, *groups}:
-        parser.error(f"no job {', '.join(unknown)}; the groups and jobs are {', '.join([*groups, *jobs])}")
-    chosen = [
-        job
-        for name in arguments.jobs or jobs
-        for job in jobs.values()
-        if job.name == name or (job.group and job.group.name == name)
-    ]
+    selections = {
+        name: [job for job in jobs.values() if job.group == group] for name, group in groups.items()
+    }
+    selections["passes"] = [job for job in jobs.values() if job.passes]
+    selections |= {name: [job] for name, job in jobs.items()}
+    if unknown := set(arguments.jobs) - set(selections):
+        parser.error(f"no job {', '.join(unknown)}; the groups and jobs are {', '.join(selections)}")
+    chosen = [job for name in arguments.jobs or jobs for job in selections[name]]
 
     record = arguments.folder / f"results-{arguments.scale:g}.json"
     results = json.loads(record.read_text()) if arguments.keep and record.exists() else {}

@@ -19,6 +19,11 @@ def _blocks_read():
     return sum(resource.getrusage(who).ru_inblock for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
 
 
+def _bytes_asked_for():
+    """By this process's reads, whether the page cache or the disk had them."""
+    return int(re.search(r"rchar: (\d+)", Path("/proc/self/io").read_text()).group(1))
+
+
 def _peak(earlier_children):
     # Unlike ru_maxrss, this does not start from the parent's peak.
     peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()).group(1)) * 1024
@@ -55,9 +60,10 @@ def main(name, tool, folder, scale):
             _forget_peak()
         del answer
         getattr(run, "reset", lambda: None)()
-        start = time.perf_counter()
+        asked, start = _bytes_asked_for(), time.perf_counter()
         answer = run()
         times.append(time.perf_counter() - start)
+        figures["repeat_read"] = _bytes_asked_for() - asked
     if times:
         figures |= {"repeat_seconds": statistics.median(times), "peak": max(figures["peak"], _peak(children))}
     print(json.dumps(figures), flush=True)

@@ -26,6 +26,14 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Passes:
+    """A target for how often ooc reads an input of that size, in a repeated run."""
+
+    most: float
+    input_bytes: int
+
+
+@dataclass(frozen=True)
 class Job:
     name: str
     title: str
@@ -50,6 +58,7 @@ class Job:
     # As `targets`, for the median of the repeats.
     repeat_targets: Mapping[str, float] = field(default_factory=dict)
     group: Group | None = None
+    passes: Passes | None = None
 
 
 def import_ooc():

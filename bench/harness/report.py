@@ -53,6 +53,13 @@ def rows(job, all_results):
             yield _row(
                 *cells, f"{speed:.2f}" * (tool != "ooc"), _verdict(speed, job.repeat_targets.get(tool))
             )
+    if job.passes and results.get("ooc"):
+        read, most = median(results["ooc"], "repeat_read"), job.passes.most
+        passes = round(read / job.passes.input_bytes, 2)
+        verdict = f"{most:g} {'met' if passes <= most else 'missed'}"
+        yield _row(
+            "", f"ooc, {passes:.2f} passes", len(results["ooc"]), "", "", f"{read / 2**20:.0f}", "", verdict
+        )
 
 
 def summary(group, jobs, all_results):

@@ -11,7 +11,7 @@ import numpy as np
 import zarr
 
 from bench.harness.inputs import Input
-from bench.harness.job import Group, Job, import_ooc
+from bench.harness.job import Group, Job, Passes, import_ooc
 from bench.jobs.arrays import THREADS, output_path
 
 GROUP = Group("everyday", peer="Dask", first=1.3, repeated=1.7, least_repeated=0.9)
@@ -34,6 +34,8 @@ class Line(NamedTuple):
     source: str
     # The same for Dask, if it lacks a function or has a faster way.
     for_dask: str | None = None
+    # How often ooc may read `x`, where that has a target. The name "passes" selects these lines.
+    passes: float | None = None
 
 
 def _kmeans_step(np, x, centres):
@@ -57,11 +59,13 @@ _LINES = {
     Data("tall", (2**19, 256), (2**14, 256)): (
         Line("gram", "x.T @ x", "gram_by_blocks(x)"),
         Line("projection", "np.tanh(x @ w)"),
-        Line("softmax", "softmax(np, x)"),
-        Line("layer-norm", "(x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)"),
-        Line("k-means", "kmeans_step(np, x, centres)"),
-        Line("hidden", "x.T @ np.tanh(x @ w)"),
-        Line("logistic", "x.T @ (1 / (1 + np.exp(-(x @ w[:, 0]))) - 0.5) / len(x)"),
+        Line("softmax", "softmax(np, x)", passes=1),
+        Line(
+            "layer-norm", "(x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)", passes=1
+        ),
+        Line("k-means", "kmeans_step(np, x, centres)", passes=1),
+        Line("hidden", "x.T @ np.tanh(x @ w)", passes=1),
+        Line("logistic", "x.T @ (1 / (1 + np.exp(-(x @ w[:, 0]))) - 0.5) / len(x)", passes=1),
         Line("standardise", "(x - x.mean(0)) / x.std(0)"),
         Line("median", "np.median(x, axis=1)"),
         Line("sort", "np.sort(x, axis=1)", "x.map_blocks(numpy.sort, axis=1)"),
@@ -71,7 +75,11 @@ _LINES = {
         Line("shuffle", "x[order]"),
     ),
     Data("square", (11584, 11584), (2048, 2048)): (
-        Line("stencil", "x[1:-1, 2:] + x[1:-1, :-2] + x[2:, 1:-1] + x[:-2, 1:-1] - 4 * x[1:-1, 1:-1]"),
+        Line(
+            "stencil",
+            "x[1:-1, 2:] + x[1:-1, :-2] + x[2:, 1:-1] + x[:-2, 1:-1] - 4 * x[1:-1, 1:-1]",
+            passes=1.2,
+        ),
         Line("strided", "x[::2, ::3]"),
         Line("symmetrise", "(x + x.T) / 2"),
         Line("std", "x.std(1)"),
@@ -258,6 +266,7 @@ def jobs(scale):
             folder=f"everyday-{data.name}",
             repeats=1,
             group=GROUP,
+            passes=line.passes and Passes(line.passes, _input(data).nbytes),
         )
         for data, line in lines
     ]
