@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import pytest
+import zarr
 
 import ooc
 from ooc.kernel import Tile
@@ -108,6 +109,13 @@ def test_instructions_that_xla_may_not_use_are_not_counted_on(monkeypatch):
     for limit, left in (("AVX2", set()), ("avx512_vnni", {"int8"}), ("AMX", {"int8", "bfloat16"})):
         monkeypatch.setenv("XLA_FLAGS", f"--xla_cpu_max_isa={limit}")
         assert platforms.features.__wrapped__("cpu") - {"blas"} == left
+
+
+def test_a_product_whose_tiles_hold_several_chunks(gemm_calls, tmp_path):
+    a, b = whole_numbers((1100, 200)), whole_numbers((200, 900), seed=1)
+    (ooc.asarray(a) @ b).store(tmp_path / "c.zarr", chunks=(128, 256), memory="16MB")
+    np.testing.assert_array_equal(zarr.open_array(tmp_path / "c.zarr")[...], a @ b)
+    assert max(call[3] for call in gemm_calls) >= 256
 
 
 def test_products_that_share_a_kernel_keep_their_own_totals(gemm_calls):

@@ -21,6 +21,16 @@ class ChunkBuffer:
         self._chunks: dict[Shape, np.ndarray] = {}
         self._lacking: dict[Shape, int] = {}
 
+    def halves(self, origin: Shape, tile: np.ndarray) -> list[tuple[Shape, np.ndarray]]:
+        """The tile in two pieces of whole chunks, each with its origin, or as it is if it has no such."""
+        for axis, length in enumerate(self._sink.chunk or ()):
+            if origin[axis] % length == 0 and (cut := tile.shape[axis] // length // 2 * length):
+                first, second = np.split(tile, [cut], axis)
+                further = (*origin[:axis], origin[axis] + cut, *origin[axis + 1 :])
+                if further[axis] < self._sink.shape[axis]:
+                    return [(origin, first), (further, second)]
+        return [(origin, tile)]
+
     def add(self, origin: Shape, tile: np.ndarray) -> None:
         """Take a tile, without the padding that lies beyond the array's edge."""
         sink = self._sink

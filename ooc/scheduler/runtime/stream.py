@@ -244,7 +244,19 @@ class Stream:
     ) -> None:
         while tiles:
             chunks, origin, result = tiles.pop()
-            chunks.add(origin, jax.device_get(result))
+            if any(self._calls_python) and self._stage.tiling.writers > 1:
+                self._write_side_by_side(chunks, chunks.halves(origin, jax.device_get(result)))
+            else:
+                chunks.add(origin, jax.device_get(result))
         # The list is gone if the stage has ended.
         if spares and (recycled := self._spares.get(phase)) is not None:
             recycled.append(spares)
+
+    def _write_side_by_side(self, chunks: ChunkBuffer, pieces: list[tuple[Shape, np.ndarray]]) -> None:
+        """All of BLAS's threads wait while a writer has the core of one, so writers should run at once."""
+        writers = self._workshop.threads("write", self._stage.tiling.writers)
+        offered = [writers.submit(chunks.add, *piece) for piece in pieces[1:]]
+        chunks.add(*pieces[0])
+        for future, piece in zip(offered, pieces[1:], strict=True):
+            # If no other writer was free to take it, waiting for one might never end.
+            chunks.add(*piece) if future.cancel() else future.result()
