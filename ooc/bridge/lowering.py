@@ -62,7 +62,7 @@ class Lowering:
         # By the identity of equations and constants, which the traced function keeps alive.
         self._kernels: dict[int, fallback.InJax | None] = {}
         self._expansions: dict[int, Any] = {}
-        self._procedures: dict[int, Any] = {}
+        self._procedures: dict[Any, Any] = {}
         self._rewritten: dict[int, tuple[Any, per_example.Rewritten | None]] = {}
         self._constants: dict[int, tuple[Any, Node]] = {}
 

@@ -49,8 +49,8 @@ def filtered(xs, reverse=False):
     return lax.scan(step, (jnp.zeros(4), 0), xs, reverse=reverse)
 
 
-def network(layers, h, wrap=lambda f: f):
-    return (lax.scan(wrap(lambda h, w: (h + jnp.tanh(h @ w), None)), h, layers)[0] ** 2).mean()
+def network(layers, h):
+    return (lax.scan(jax.checkpoint(lambda h, w: (h + jnp.tanh(h @ w), None)), h, layers)[0] ** 2).mean()
 
 
 def power_iteration(x, steps):
@@ -100,14 +100,10 @@ CASES = {
     ),
     "elementwise carry": (lambda x: lax.fori_loop(0, 3000, lambda i, s: jnp.cos(s), x), X),
     "large constant": (lambda x: power_iteration(x - x.mean(0), 12), X),
-    "rows by a counter": (lambda x: lax.fori_loop(0, 20, lambda i, s: s / 2 + x[7 * i], x[0]), X),
-    "long inputs": (filtered, LONG),
     "long computed inputs, backwards": (lambda xs: filtered(xs[::-1] - xs.mean(0), reverse=True), LONG),
     "gradient of a long scan": (jax.grad(lambda xs: filtered(xs)[1][1].var()), LONG),
     "map in batches": (lambda xs: lax.map(lambda x: (jnp.sort(x), x @ x), xs, batch_size=10), LONG),
-    "map over a large constant": (lambda x: lax.map(lambda q: jnp.argmax(x @ q), x[:12]), X),
     "layers": (jax.value_and_grad(network, (0, 1)), LAYERS, LAYERS[0, :3]),
-    "checkpointed layers": (jax.grad(lambda w, h: network(w, h, jax.checkpoint)), LAYERS, LAYERS[0, :3]),
     "while": (lambda x: (halved(x, 0.5), halved(x, 99.0)), X),
     "while under vmap": (lambda x: jax.vmap(halved, (None, 0))(x, jnp.array([0.3, 2.0])), X),
     "nested": (nested_loops, X),

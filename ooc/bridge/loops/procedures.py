@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,7 +12,9 @@ from ooc.bridge.loops import stepping
 from ooc.bridge.loops.compiled import Code, memory_needed, run_slabs, step_bytes
 from ooc.bridge.loops.keeping import LoopRunner
 from ooc.bridge.loops.stepping import Body
+from ooc.errors import MemoryBudgetError
 from ooc.graph import Apply, Node
+from ooc.jobs.compute import explain
 from ooc.jobs.deferred import Procedure, Request, bound, rebuilt
 from ooc.scheduler.executors.choice import machine_for
 
@@ -19,6 +22,8 @@ from ooc.scheduler.executors.choice import machine_for
 _KERNEL_SHARE = 6
 # Compiled code shares the budget with the jobs that compute its operands.
 _COMPILED_SHARE = 2
+# Starting a job takes about as long as moving this much.
+_JOB_BYTES = 4 * 2**20
 
 
 class OneKernel(NamedTuple):
@@ -42,8 +47,8 @@ class _Control(Procedure):
         runner = LoopRunner(self.name, request)
         machine = machine_for(request.options)
         memory = min(runner.free // machine.sharers, machine.device_memory or runner.free)
-        if self.kernel and self._takes_kernel(self.kernel, request, memory):
-            results = bound(self.kernel.template, request.operands)
+        if template := self._equal_graph(runner, request, memory):
+            results = bound(template, request.operands)
             return {node: results[i] for i, node in request.wanted.items()}
         with runner.cleaning_up():
             # Otherwise the rest of the job would compute them again.
@@ -52,6 +57,12 @@ class _Control(Procedure):
             made = self._run(runner, rebuilt(request.operands, shared), request.wanted, memory)
             kept = runner.handed_back([made[i] for i in request.wanted])
         return shared | dict(zip(request.wanted.values(), kept, strict=True))
+
+    def _equal_graph(self, runner: LoopRunner, request: Request, memory: int) -> list[Node] | None:
+        """A template to put in its place, if that is better than running it."""
+        return (
+            self.kernel.template if self.kernel and self._takes_kernel(self.kernel, request, memory) else None
+        )
 
     def _takes_kernel(self, kernel: OneKernel, request: Request, memory: int) -> bool:
         if kernel.least_bytes * _KERNEL_SHARE > memory:
@@ -81,6 +92,28 @@ class ScanLoop(_Control):
     steps: range
     code: Code | None
     body: Body
+    # A template of the same results, whose steps do not each touch the large constants and carries.
+    rewritten: list[Node] | None
+
+    def _equal_graph(self, runner: LoopRunner, request: Request, memory: int) -> list[Node] | None:
+        operands = list(request.operands)
+        kernel = super()._equal_graph(runner, request, memory)
+        if kernel or not self.rewritten or self._compiles(operands, request.wanted, memory):
+            return kernel
+        try:
+            plan = explain(bound([self.rewritten[i] for i in request.wanted], operands), request.options)
+        except MemoryBudgetError:
+            return None
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            return None
+        # All steps at once may spill more than a job for each step would move.
+        constants, carry, xs = self._parts(operands)
+        each_step = _JOB_BYTES + sum(x.nbytes for x in (*constants, *carry) if x.nbytes > memory // 4)
+        by_steps = len(self.steps) * each_step + sum(x.nbytes for x in (*xs, *request.wanted.values()))
+        pays = plan.bytes_read + plan.bytes_written <= by_steps
+        return self.rewritten if pays and runner.has_disk(plan.spill_bytes) else None
 
     def _parts(self, operands: list[Node]) -> tuple[list[Node], list[Node], list[Node]]:
         fixed = self.constants + self.carried

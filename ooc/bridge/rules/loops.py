@@ -22,13 +22,14 @@ from ooc.bridge.batch_axes import BatchAxes, least_bytes
 from ooc.bridge.equations import Equation, bind, bytes_of, nested, node_type, raw_data, with_keys
 from ooc.bridge.loops.compiled import Code
 from ooc.bridge.loops.procedures import Branch, OneKernel, ScanLoop, WhileLoop
+from ooc.bridge.loops.rewriting import rewritten
 from ooc.bridge.loops.stepping import Body
 from ooc.bridge.rules.moves import stacked
 from ooc.bridge.rules.pointwise import Primitive, choose, each
 from ooc.graph import Apply, Node
 from ooc.jobs.deferred import Procedure, UnboundError, bound, deferred, is_deferred, placeholder
 from ooc.kernel import Elementwise
-from ooc.ops.core import known_scalar
+from ooc.ops.core import cast, known_scalar
 from ooc.ops.movement import shapes
 from ooc.ops.reductions import functions as reductions
 from ooc.options import resolve
@@ -51,8 +52,8 @@ class Scope(NamedTuple):
     in_one_kernel: Callable[[list[Node]], list[Node]]
     # Where the user wrote it.
     line: Callable[[], str]
-    # For what is made once for each equation, by its identity.
-    made: dict[int, Any]
+    # For what is made once for each equation.
+    made: dict[Any, Any]
 
 
 def _scan(scope: Scope, equation: Equation, *operands: Node) -> list[Node]:
@@ -80,6 +81,7 @@ def _scan(scope: Scope, equation: Equation, *operands: Node) -> list[Node]:
         # With a carry, a kernel needs all the steps of its inputs at once, where compiled code takes slabs.
         preferred = not carried or (fixed == len(operands) and carried == len(equation.outvars))
         code = _code(equation, jaxpr_as_fun(body), body.jaxpr.invars, lazy)
+        other = rewritten(equation, len(constants), carried, _iotas(operands)) if lazy else None
         return ScanLoop(
             name=f"scan at {scope.line()}",
             fingerprint=_fingerprint(code, [lowered], operands, steps, len(constants), carried),
@@ -89,6 +91,7 @@ def _scan(scope: Scope, equation: Equation, *operands: Node) -> list[Node]:
             steps=steps,
             code=code,
             body=lowered,
+            rewritten=other and scope.evaluate(other, _placeholders(equation.invars)),
         )
 
     return _results(scope, equation, operands, procedure)
@@ -146,7 +149,7 @@ def _cond(scope: Scope, equation: Equation, index: Node, *operands: Node) -> lis
             branches=templates,
         )
 
-    if (branch := _lazy_procedure(scope, equation, procedure)) is None:
+    if (branch := _lazy_procedure(scope, equation, (), procedure)) is None:
         return scope.evaluate(branches[int(fallback.computed([index])[0])], operands)
     if any(map(_is_worth_skipping, graph.walk(x for template in branch.branches for x in template))):
         return deferred(branch, [index, *operands], _types(equation.outvars))
@@ -162,18 +165,10 @@ def _is_worth_skipping(node: Node) -> bool:
     return is_deferred(node) or math.prod(node.sizes) > _BRIEF_TERMS
 
 
-def _linear_solve(scope: Scope, equation: Equation, *operands: Node) -> list[Node]:
-    """The other functions that `cg` and its like supply serve only differentiation."""
-    counts = equation.params["const_lengths"]
-    start = counts.matvec + counts.vecmat
-    given = [*operands[start : start + counts.solve], *operands[sum(counts) :]]
-    return scope.evaluate(equation.params["jaxprs"].solve, given)
-
-
 def _results(
     scope: Scope, equation: Equation, operands: Sequence[Node], procedure: Callable[[bool], Procedure]
 ) -> list[Node]:
-    if lazy := _lazy_procedure(scope, equation, procedure):
+    if lazy := _lazy_procedure(scope, equation, operands, procedure):
         return deferred(lazy, operands, _types(equation.outvars))
     in_one_piece = sum(BatchAxes(equation, whole=True).footprint().values())
     if 4 * in_one_piece <= resolve({}).budget and not _holds(equation, "ooc_operator"):
@@ -184,14 +179,22 @@ def _results(
     return fallback.at_the_call(procedure(False), operands, _types(equation.outvars))
 
 
-def _lazy_procedure(scope: Scope, equation: Equation, procedure: Callable[[bool], Any]) -> Any:
+def _lazy_procedure(
+    scope: Scope, equation: Equation, operands: Sequence[Node], procedure: Callable[[bool], Any]
+) -> Any:
     """None if a part of the equation has to run at the call."""
-    if id(equation) not in scope.made:
+    if (key := (id(equation), _iotas(operands))) not in scope.made:
         try:
-            scope.made[id(equation)] = None if _has_effects(equation) else procedure(True)
+            scope.made[key] = None if _has_effects(equation) else procedure(True)
         except UnboundError:
-            scope.made[id(equation)] = None
-    return scope.made[id(equation)]
+            scope.made[key] = None
+    return scope.made[key]
+
+
+def _iotas(operands: Sequence[Node]) -> tuple[int, ...]:
+    """The positions of those that are `jnp.arange(n)`. A procedure knows no more of their values."""
+    vectors = {i: x for i, x in enumerate(operands) if x.ndim == 1 and x.size and x.dtype.kind in "iu"}
+    return tuple(i for i, x in vectors.items() if x == cast(graph.iota(x.shape), x.dtype))
 
 
 def _has_effects(equation: Equation) -> bool:
@@ -273,7 +276,6 @@ def _most_held(jaxpr: Any) -> int:
 
 RULES: dict[str, Callable[..., list[Node]]] = {
     "cond": _cond,
-    "custom_linear_solve": _linear_solve,
     "scan": _scan,
     "while": _while,
 }
