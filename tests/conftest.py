@@ -79,6 +79,15 @@ def nothing_compiled(monkeypatch):
     monkeypatch.setattr(compiler.KERNELS, "_kernels", collections.OrderedDict())
 
 
+@pytest.fixture
+def quick_compiles(nothing_compiled, monkeypatch):
+    """Halves the time of a test that compiles whole models. Later tests do not get the slower kernels."""
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
 @pytest.fixture(autouse=True)
 def no_earlier_plans():
     """A test that changes the planner must neither get another test's plan, nor leave its own."""

@@ -15,6 +15,8 @@ from ooc.scheduler.planning import planner
 from tests.support.folders import ROOT
 from tests.support.measuring import compilations
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 WORDS, WIDTH = 20_000, 64
 
 

@@ -14,6 +14,8 @@ from flax.training import train_state
 import ooc
 from ooc.namespace.tree_description import is_typed_key
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 BUDGET, WORDS, WIDTH = 64_000, 160, 64
 TOKENS, LABELS = np.random.default_rng(0).integers(WORDS, size=(2, 8), dtype=np.int32)
 # Its update is in proportion to the gradient, so that a wrong one shows.

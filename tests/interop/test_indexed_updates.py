@@ -11,36 +11,45 @@ from tests.support.measuring import unwritten, whole_numbers
 X = whole_numbers((90, 70))
 # Repeated, negative and out of range.
 ROWS, UNIQUE = np.array([3, 80, 3, -1, 200]), np.array([3, 80, -1, 200])
-SOME = np.random.default_rng(0).integers(10**4, size=3000)
 VALUES = 2 + abs(whole_numbers((5, 70), seed=1))
 
+# Each takes the array, the same values to make masks from, and a function that makes an operand lazy.
 CASES = {
-    "get": lambda x, lazy: x.at[lazy(ROWS), 1::9].get(),
-    "get, filled": lambda x, lazy: x.at[ROWS].get(mode="fill", fill_value=-7),
-    "get by mask": lambda x, lazy: x.at[x > 3].get(),
-    "set": lambda x, lazy: x.at[lazy(UNIQUE)].set(lazy(VALUES[:4])),
-    "set elements, the last winning": lambda x, lazy: x.at[lazy(SOME % 7), SOME % 11].set(SOME.astype("f4")),
-    "set a slice": lambda x, lazy: x.at[None, 5:60:7, ..., np.int64(-2)].set(np.arange(8.0)),
-    "add, clipped": lambda x, lazy: x.at[ROWS].add(VALUES, mode="clip"),
-    "subtract": lambda x, lazy: x.at[[1, 1], [2, 2]].subtract(2),
-    "multiply": lambda x, lazy: x.at[lazy(ROWS)].multiply(VALUES),
-    "divide": lambda x, lazy: x.astype(np.int32).at[ROWS].divide(2),
-    "power": lambda x, lazy: x.at[:, 3].power(2),
-    "min": lambda x, lazy: x.at[ROWS].min(lazy(-VALUES)),
-    "max": lambda x, lazy: x.at[ROWS].max(VALUES),
-    "apply": lambda x, lazy: x.at[ROWS].apply(jnp.negative),
-    "a mask of rows": lambda x, lazy: x.at[x[:, 0] > 0].add(9),
-    "a mask of columns": lambda x, lazy: x.at[:, x[0] > 0].set(np.arange((X[0] > 0).sum(), dtype="f4")),
-    "a mask of no axes": lambda x, lazy: x.at[x[0, 0] < 9].add(1).at[1].add(1).at[False].add(1),
+    "get": lambda x, m, lazy: x.at[lazy(ROWS), 1::9].get(),
+    "get, filled": lambda x, m, lazy: x.at[ROWS].get(mode="fill", fill_value=-7),
+    "get by mask": lambda x, m, lazy: x.at[m > 3].get(),
+    "set": lambda x, m, lazy: x.at[lazy(UNIQUE)].set(lazy(VALUES[:4])),
+    "set a slice": lambda x, m, lazy: x.at[None, 5:60:7, ..., np.int64(-2)].set(np.arange(8.0)),
+    "add, clipped": lambda x, m, lazy: x.at[ROWS].add(VALUES, mode="clip"),
+    "subtract": lambda x, m, lazy: x.at[[1, 1], [2, 2]].subtract(2),
+    "multiply": lambda x, m, lazy: x.at[lazy(ROWS)].multiply(VALUES),
+    "divide": lambda x, m, lazy: x.astype(np.int32).at[ROWS].divide(2),
+    "power": lambda x, m, lazy: x.at[:, 3].power(2),
+    "min": lambda x, m, lazy: x.at[ROWS].min(lazy(-VALUES)),
+    "max": lambda x, m, lazy: x.at[ROWS].max(VALUES),
+    "apply": lambda x, m, lazy: x.at[ROWS].apply(jnp.negative),
+    "a mask of rows": lambda x, m, lazy: x.at[m[:, 0] > 0].add(9),
+    "a mask of columns": lambda x, m, lazy: x.at[:, m[0] > 0].set(np.arange((X[0] > 0).sum(), dtype="f4")),
+    "a mask of no axes": lambda x, m, lazy: x.at[(m[0, 0] < 9)[...]].add(1).at[1].add(1).at[False].add(1),
 }
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_the_answer_is_jaxs(case):
     x = ooc.asarray(X)
-    found = ooc.persist(case(x, ooc.asarray), memory="24kB")
-    np.testing.assert_array_equal(found.compute(), np.asarray(case(jnp.asarray(X), jnp.asarray)), strict=True)
+    # With a NumPy array to make its masks from, JAX can compile each case whole.
+    expected = jax.jit(lambda: case(jnp.asarray(X), X, np.asarray))()
+    np.testing.assert_array_equal(case(x, x, ooc.asarray).compute(), np.asarray(expected), strict=True)
     np.testing.assert_array_equal(x.compute(), X)
+
+
+def test_the_last_update_of_an_element_wins_in_any_tile():
+    rows, columns = np.random.default_rng(0).integers(12, size=(2, 700)) * [[2], [3]]
+    expected, values = X[:23, :37].copy(), np.arange(700, dtype=np.float32)
+    found = ooc.asarray(X[:23, :37]).at[rows, columns].set(values)
+    for row, column, value in zip(rows, columns, values, strict=True):
+        expected[row, column] = value
+    np.testing.assert_array_equal(found.compute(memory="40kB"), expected, strict=True)
 
 
 def test_no_bits_are_lost_outside_x64_mode():
