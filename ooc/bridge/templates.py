@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ooc import graph
+from ooc.bridge.log_sum_exp import in_one_pass
 from ooc.bridge.lowering import Lowering
 from ooc.graph import Apply, Gather, Node, Reshape, Slice, Source, View
 from ooc.jobs.deferred import UnboundError, placeholder, rebuilt
@@ -43,7 +44,7 @@ class Template:
         return rebuilt(results, {hole: x for x, hole in holes.items()})
 
     def _lowered(self, arguments: Sequence[Node]) -> list[Node]:
-        return self._lowering.evaluate(self._jaxpr, arguments, wanted=self._wanted)
+        return in_one_pass(self._lowering.evaluate(self._jaxpr, arguments, wanted=self._wanted))
 
 
 def _array_under(x: Node) -> Node:

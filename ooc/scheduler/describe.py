@@ -57,7 +57,7 @@ def _inputs(stage: Stage) -> list[Reader]:
     return [reader for reader in graph.readers(stage.inputs) if reader.layout.stored]
 
 
-class _Table:
+class _Listing:
     """Stages that would look alike, as those of a model's layers do, share a row."""
 
     def __init__(self, stages: Sequence[Stage]) -> None:
@@ -93,7 +93,7 @@ def _numbers(numbers: list[int]) -> str:
 
 
 def as_text(summary: str, stages: Sequence[Stage]) -> str:
-    table = _Table(stages)
+    table = _Listing(stages)
     rows = [_HEADINGS, *(cells for cells, _ in table.rows)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
@@ -101,7 +101,7 @@ def as_text(summary: str, stages: Sequence[Stage]) -> str:
 
 
 def as_html(summary: str, stages: Sequence[Stage]) -> str:
-    table = _Table(stages)
+    table = _Listing(stages)
     rows = "".join(
         f"<tr><td>{'</td><td>'.join([*map(html.escape, cells), _picture(stage)])}</td></tr>"
         for cells, stage in table.rows

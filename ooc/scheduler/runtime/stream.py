@@ -253,7 +253,7 @@ class Stream:
             recycled.append(spares)
 
     def _write_side_by_side(self, chunks: ChunkBuffer, pieces: list[tuple[Shape, np.ndarray]]) -> None:
-        """All of BLAS's threads wait while a writer has the core of one, so writers should run at once."""
+        """A kernel's threads all wait while a writer has the core of one, so writers should run at once."""
         writers = self._workshop.threads("write", self._stage.tiling.writers)
         offered = [writers.submit(chunks.add, *piece) for piece in pieces[1:]]
         chunks.add(*pieces[0])
