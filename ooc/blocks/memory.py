@@ -66,7 +66,11 @@ class IotaReader(Reader):
         self.name = self.token = f"arange({size})"
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        out[...] = np.arange(box[0].start, box[0].stop)
+        # In pieces, which spares a temporary as large as the tile.
+        steps = np.arange(min(len(out), 2**14))
+        for first in range(0, len(out), 2**14):
+            piece = out[first : first + len(steps)]
+            np.add(steps[: len(piece)], box[0].start + first, out=piece, casting="unsafe")
 
     def fingerprint(self) -> str:
         return self.token

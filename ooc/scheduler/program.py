@@ -168,6 +168,19 @@ def extents(labels: Sequence[int | None], sizes: Sequence[int], windows: Windows
     return tuple(map(Window.length, windows, plain)) if windows else plain
 
 
+def elementwise_order(call: Call, operands: Iterable[Iterable[int | None]]) -> tuple[int, ...]:
+    """The order of axes in which to compute, from the labels of each operand's value.
+
+    It is the result's own, unless the operands that have every label all stand otherwise. Then it is the
+    first one's, so that a chain of operations on a transposed tile is transposed only at its end.
+    """
+    orders = [tuple(label for label in labels if label is not None) for labels in operands]
+    present = {label for order in orders for label in order}
+    own = tuple(label for label in call.binding[: call.ndim] if label is not None and label in present)
+    complete = [order for order in orders if len(order) == len(own)]
+    return complete[0] if complete and own not in complete else own
+
+
 def windows_at(windows: Windows, places: Iterable[int | None]) -> Windows:
     """The windows of some of the axes. None stands for an axis that has none."""
     if not windows:

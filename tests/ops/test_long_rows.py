@@ -6,6 +6,7 @@ import pytest
 import ooc
 from ooc.blocks.dtypes import FLOAT8
 from ooc.ops.ordering import numpy_sort
+from ooc.scheduler.runtime import compiler
 
 
 @pytest.fixture(autouse=True)
@@ -93,12 +94,12 @@ def test_extremes_of_long_rows_without_their_nan(stored):
     assert_same(ours, theirs, memory="300kB")
 
 
-@pytest.mark.parametrize("shape", [(3, 700), (7, 3, 500)])
-def test_scans_along_rows(stored, shape):
+@pytest.mark.parametrize("shape", [(3, 700), (21, 500), (7, 500, 3), (3, 200, 20)])
+def test_scans_along_an_inner_axis(stored, shape):
     a = np.random.default_rng(0).integers(-9, 9, shape)
-    x = stored(a, (*shape[:-1], 128))
+    x = stored(a, (shape[0], 128, *shape[2:]))
     assert_same(
-        [x.cumsum(-1), x.astype("f4").cumsum(-1)], [a.cumsum(-1), a.astype("f4").cumsum(-1)], memory="300kB"
+        [x.cumsum(1), x.astype("f4").cumsum(1)], [a.cumsum(1), a.astype("f4").cumsum(1)], memory="300kB"
     )
 
 
@@ -108,9 +109,10 @@ def test_sums_of_short_rows_round_their_products():
     assert_same([(x * x).sum(1), (x * x[:, ::-1] * [1, -1]).sum(1)], [(a * a).sum(1), np.zeros(5000)])
 
 
-def test_counting_in_blocks():
+@pytest.mark.parametrize("size", [300_001, 2**20 + 1])
+def test_counting_in_blocks(size):
     rng = np.random.default_rng(0)
-    a, weights = rng.integers(0, 250, 300_001).astype("u1"), rng.integers(-9, 9, 300_001).astype("f8")
+    a, weights = rng.integers(0, 250, size).astype("u1"), rng.integers(-9, 9, size).astype("f8")
     x, some = ooc.asarray(a, chunks=a.shape), [7, 3, 249, 3]
     assert_same(
         [ooc.bincount(x, weights), ooc.bincount(x)[some], ooc.histogram(x, 7, (10, 200))[0]],
@@ -122,3 +124,14 @@ def test_transposing_beside_elementwise_work():
     a = np.random.default_rng(0).integers(-9, 9, (530, 2, 530), np.int16)
     x = ooc.asarray(a, chunks=a.shape)
     assert_same([x.T - x, (2 * x).T], [a.T - a, (2 * a).T])
+
+
+def test_a_mask_made_of_two_vectors_transposes_no_tile(monkeypatch):
+    orders = []
+    monkeypatch.setattr(compiler, "KERNELS", compiler.KernelCache())
+    monkeypatch.setattr(
+        compiler, "transposed", lambda x, order, _: orders.append(order) or x.transpose(order)
+    )
+    a = np.arange(35).reshape(5, 7)
+    assert_same([ooc.triu(ooc.asarray(a))], [np.triu(a)])
+    assert orders and all(order == sorted(order) for order in orders)

@@ -25,11 +25,16 @@ from ooc.work import Work
 
 # On a CPU single numbers are added this many at a time, so that their slots stay in its caches.
 _BLOCK = 2**15
+# A short vector of totals over many positions is made whole, by a kernel that compiles much faster.
+_MOST_WHOLE_ROWS, _LEAST_POSITIONS_FOR_WHOLE = 2**12, 2**20
 
 
 @dataclass(frozen=True)
 class ScatterAdd(Fold):
-    """Operands are the updates or one for all, their positions, and an iota over the table's rows."""
+    """Operands are the updates or one for all, their positions, and an iota over the table's rows.
+
+    Without the iota, each tile has all the rows.
+    """
 
     @property
     def name(self) -> str:
@@ -47,7 +52,8 @@ class ScatterAdd(Fold):
         return jnp.zeros(tile.shape, accumulator(tile.dtypes[0]))
 
     def step(self, tile: Tile, state: State, *operands: jax.Array) -> State:
-        updates, positions, rows = operands
+        updates, positions, *iota = operands
+        count = tile.shape[0]
         signed = np.int32 if np.can_cast(positions.dtype, np.int32) else np.int64
         positions = tile.mask(positions.astype(signed), -1, 1).ravel()
         if updates.ndim:
@@ -59,9 +65,7 @@ class ScatterAdd(Fold):
 
             def add(table: jax.Array, positions: jax.Array, updates: jax.Array) -> jax.Array:
                 slots, wanted = find(positions.astype(np.int64))
-                slots = jnp.where(wanted, slots, rows.size).astype(
-                    np.int32 if rows.size < 2**31 else np.int64
-                )
+                slots = jnp.where(wanted, slots, count).astype(np.int32 if count < 2**31 else np.int64)
                 return table.at[slots].add(
                     updates.astype(table.dtype), mode="drop", wrap_negative_indices=False
                 )
@@ -78,8 +82,12 @@ class ScatterAdd(Fold):
                 return lax.fori_loop(0, -(-positions.size // _BLOCK), add_block, table)
             return add(table, positions, updates)
 
+        if not iota:
+            return added(state, lambda at: (at, (at >= 0) & (at < count)))
+        (rows,) = iota
+
         def to_consecutive_rows(table: jax.Array) -> jax.Array:
-            return added(table, lambda at: (at - rows[0], (at >= rows[0]) & (at < rows[0] + rows.size)))
+            return added(table, lambda at: (at - rows[0], (at >= rows[0]) & (at < rows[0] + count)))
 
         def to_any_rows(table: jax.Array) -> jax.Array:
             ordered = jnp.sort(rows)
@@ -91,8 +99,8 @@ class ScatterAdd(Fold):
             return table + added(jnp.zeros_like(table), find)[bisect(ordered, rows, "left")]
 
         # Indexing the result reaches the iota, which may then hold any rows in any order.
-        steps = jnp.arange(rows.size)
-        consecutive = jnp.all((rows == rows[0] + steps) | (steps >= tile.extents.get(0, rows.size)))
+        steps = jnp.arange(count)
+        consecutive = jnp.all((rows == rows[0] + steps) | (steps >= tile.extents.get(0, count)))
         return lax.cond(consecutive, to_consecutive_rows, to_any_rows, state)
 
     def combine(self, first: State, second: State) -> State:
@@ -118,6 +126,11 @@ def scatter_add(rows: int, positions: Operand, updates: Operand) -> Node:
     row_shape = updates.shape[positions.ndim :]
     if not positions.size:
         return graph.broadcast(graph.constant(0, updates.dtype), (rows, *row_shape))
+    if not row_shape and 0 < rows <= _MOST_WHOLE_ROWS and positions.size >= _LEAST_POSITIONS_FOR_WHOLE:
+        labels = [range(updates.ndim), range(positions.ndim)]
+        return graph.apply_many(
+            ScatterAdd(), [updates, positions], labels, ["row"], [updates.dtype], sizes={"row": rows}
+        )[0]
     return graph.apply(
         ScatterAdd(),
         [updates, positions, graph.iota((rows,))],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,8 +24,8 @@ from ooc.ops.reductions.folds import accumulator, elements
 from ooc.ops.reductions.functions import Type, narrowed, refuse_out, total_type, without_nan
 from ooc.work import Work
 
-# So many rows are scanned side by side, so that one addition need not wait for the one before.
-_ROWS_AT_ONCE = 8
+# So many lanes are scanned side by side, so that one addition need not wait for the one before.
+_SIDE_BY_SIDE = 8
 
 
 def _identity(multiply: bool, dtype: np.dtype) -> np.ndarray:
@@ -32,16 +33,18 @@ def _identity(multiply: bool, dtype: np.dtype) -> np.ndarray:
     return np.array(1 if multiply else complex(-0.0, -0.0) if dtype.kind == "c" else -0.0).astype(dtype)
 
 
-def _along_rows(
-    advance: Callable, carry: jax.Array, x: jax.Array, dtype: np.dtype
+def _along_inner_axis(
+    advance: Callable, carry: jax.Array, x: jax.Array, axis: int, dtype: np.dtype
 ) -> tuple[State, jax.Array]:
-    """`lax.scan` along the last axis, a few rows at a time (benchmark: tall-cumsum).
+    """`lax.scan` along an axis that is not the first, without moving it there (benchmark: tall-cumsum).
 
-    Going down all the rows for each column would take each element from another cache line.
+    Where a step takes only a few adjacent elements from each row, it goes through a few rows at a time.
+    Going down all of them would take each element from another cache line.
     """
-    rows, before = x.reshape(-1, x.shape[-1]), carry.reshape(-1, 1)
-    count = min(len(rows), _ROWS_AT_ONCE)
-    read = functools.partial(lax.dynamic_slice, slice_sizes=(count, 1), allow_negative_indices=False)
+    width = math.prod(x.shape[axis + 1 :])
+    rows, before = x.reshape(-1, x.shape[axis], width), carry.reshape(-1, 1, width)
+    count = len(rows) if width > 2 * _SIDE_BY_SIDE else min(len(rows), max(_SIDE_BY_SIDE // width, 1))
+    read = functools.partial(lax.dynamic_slice, slice_sizes=(count, 1, width), allow_negative_indices=False)
     write = functools.partial(lax.dynamic_update_slice, allow_negative_indices=False)
 
     def scan_group(group: jax.Array, done: State) -> State:
@@ -49,11 +52,11 @@ def _along_rows(
         first = group * count
 
         def take_column(column: jax.Array, state: State) -> State:
-            running, values = advance(state[0], read(rows, (first, column)))
-            return running, write(state[1], values, (first, column))
+            running, values = advance(state[0], read(rows, (first, column, 0)))
+            return running, write(state[1], values, (first, column, 0))
 
-        running, result = lax.fori_loop(0, rows.shape[1], take_column, (read(before, (first, 0)), done[1]))
-        return write(done[0], running, (first, 0)), result
+        running, result = lax.fori_loop(0, rows.shape[1], take_column, (read(before, (first, 0, 0)), done[1]))
+        return write(done[0], running, (first, 0, 0)), result
 
     empty = lax.empty(before.shape, before.dtype), lax.empty(rows.shape, dtype)
     after, result = lax.fori_loop(0, -(-len(rows) // count), scan_group, empty)
@@ -91,8 +94,9 @@ class Cumulative(Scan):
             running = join(running, x.astype(running.dtype))
             return running, running.astype(self.dtype)
 
-        if tile.platform == "cpu" and tile.labels[0][-1] == tile.scanned == tile.ndim - 1 and carry.size > 1:
-            return _along_rows(advance, carry, values, self.dtype)
+        as_stored = list(tile.labels[0]) == sorted(tile.labels[0])
+        if tile.platform == "cpu" and as_stored and math.prod(tile.shape[: tile.scanned]) > 1 and values.size:
+            return _along_inner_axis(advance, carry, values, tile.scanned, self.dtype)
         lanes = jnp.moveaxis(values, tile.scanned, 0)
         if tile.platform == "cpu":
             # A plain loop is many times faster there than XLA's parallel scan.

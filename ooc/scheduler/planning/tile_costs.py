@@ -15,7 +15,18 @@ from ooc.blocks.boxes import Shape, ceil_div
 from ooc.kernel import Elementwise, Fold, Scan, numpy_semantics
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination
-from ooc.scheduler.program import Binding, Call, Phase, Program, Ref, Windows, Write, extents, windows_at
+from ooc.scheduler.program import (
+    Binding,
+    Call,
+    Phase,
+    Program,
+    Ref,
+    Windows,
+    Write,
+    elementwise_order,
+    extents,
+    windows_at,
+)
 from ooc.scheduler.reading.costs import Cost, Profile, read_cost
 from ooc.transposing import needs_strips
 from ooc.work import Work
@@ -242,10 +253,8 @@ def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tu
     for number, call in enumerate((*phase.calls, *folds)):
         itemsize = sum(dtype.itemsize for dtype in call.dtypes)
         if call.kernel.fuses:
-            # Its axes stand in the order of the operand that has most.
-            widest_first = sorted((spans[ref[0]] for ref in call.args), key=len, reverse=True)
             sides = of_result(call)
-            spans.append({x: sides[x] for span in widest_first for x in span if x is not None and x in sides})
+            spans.append({x: sides[x] for x in elementwise_order(call, (spans[ref[0]] for ref in call.args))})
             if isinstance(call.kernel, Elementwise):
                 for ref, dtype in zip(call.args, call.operand_dtypes, strict=True):
                     count_transposition(ref, spans[-1], dtype.itemsize)

@@ -18,7 +18,17 @@ from jax import lax
 from ooc import compat
 from ooc.blocks.boxes import Shape
 from ooc.kernel import Elementwise, Fold, Map, Scan, State, Tile, jax_precision, numpy_semantics
-from ooc.scheduler.program import Binding, Call, Load, Phase, Program, Windows, extents, windows_at
+from ooc.scheduler.program import (
+    Binding,
+    Call,
+    Load,
+    Phase,
+    Program,
+    Windows,
+    elementwise_order,
+    extents,
+    windows_at,
+)
 from ooc.scheduler.run import Run
 from ooc.scheduler.runtime import platforms
 from ooc.scheduler.runtime.states import traced_init
@@ -250,9 +260,7 @@ def _trace(
     for call in phase.calls:
         kernel, labels = call.kernel, call.binding[: call.ndim]
         if isinstance(kernel, Elementwise):
-            # In the order of the operand with most axes, so that only a whole result is ever transposed.
-            spans = sorted((values[ref[0]].labels for ref in call.args), key=len, reverse=True)
-            labels = tuple(dict.fromkeys(label for span in spans for label in span))
+            labels = elementwise_order(call, (values[ref[0]].labels for ref in call.args))
             results = kernel(*(arranged(ref, labels, _windows_on(call, labels), True) for ref in call.args))
         elif isinstance(kernel, Map):
             results = kernel(_tile(call, variant, real if kernel.minds_padding else None), *operands(call))
