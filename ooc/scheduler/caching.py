@@ -81,6 +81,10 @@ def with_cache(plan: Plan, cache: Cache | None) -> Plan:
                 once = unfilled.pop(key, 0) / max(stage.tiling.load_passes[i], 1)
                 tiles = wishes[key].tiles
                 load_bytes[i] = round(load_bytes[i] * (tiles - divided[key].after + once) / tiles)
-        stages.append(replace(stage, tiling=replace(stage.tiling, load_bytes=tuple(load_bytes))))
+        checking = round(stage.checking_bytes * sum(load_bytes) / max(sum(stage.tiling.load_bytes), 1))
+        tiling = replace(stage.tiling, load_bytes=tuple(load_bytes))
+        stages.append(
+            replace(stage, tiling=tiling, checking_bytes=checking if wishes else stage.checking_bytes)
+        )
     held = sum(share.after * share.wish.tile_bytes for share in divided.values())
     return replace(plan, stages=tuple(stages), peak_memory=plan.peak_memory + held)

@@ -108,6 +108,28 @@ def test_positions_that_were_changed_in_place_select_other_rows(x):
         rows += 5
 
 
+@pytest.mark.parametrize("options", [{}, {"device_memory": "40kB"}], ids=["host", "device"])
+def test_a_stored_product_with_ragged_tiles_and_spills(options, tmp_path, monkeypatch):
+    values, cache, read = whole_numbers((150, 70)), ooc.Cache(), []
+    a = stored(tmp_path / "a.zarr", values, (32, 32), "auto")
+    for _ in range(3):
+        with bytes_read(monkeypatch) as sizes:
+            found = ((a - a.max(0)) @ a[::-1].T).store(
+                tmp_path / "out.zarr", overwrite=True, memory="200kB", cache=cache, **options
+            )
+        np.testing.assert_array_equal(found, (values - values.max(0)) @ values[::-1].T)
+        read.append(sum(sizes))
+    assert read[0] > read[1] == read[2]
+
+
+def test_overlapping_tiles_are_held_like_others(reads, tmp_path):
+    values, cache = whole_numbers((600, 512)), ooc.Cache()
+    a = stored(tmp_path / "a.zarr", values, (50, 512))
+    expected = (values[2:] - values[:-2]).max(0)
+    first, second = (reads((a[2:] - a[:-2]).max(0), expected, cache, 10**6) for _ in range(2))
+    assert second < first
+
+
 def test_a_failed_job_adds_nothing(tmp_path):
     cache, small = ooc.Cache(), ooc.asarray(X[:64]).store(tmp_path / "x.zarr", chunks=(16, 1024))
     (tmp_path / "x.zarr/c/3/0").write_bytes(b"short")
