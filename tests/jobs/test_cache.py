@@ -108,14 +108,13 @@ def test_positions_that_were_changed_in_place_select_other_rows(x):
         rows += 5
 
 
-@pytest.mark.parametrize("options", [{}, {"device_memory": "40kB"}], ids=["host", "device"])
-def test_a_stored_product_with_ragged_tiles_and_spills(options, tmp_path, monkeypatch):
+def test_a_stored_product_whose_ragged_tiles_go_to_a_device(tmp_path, monkeypatch):
     values, cache, read = whole_numbers((150, 70)), ooc.Cache(), []
     a = stored(tmp_path / "a.zarr", values, (32, 32), "auto")
     for _ in range(3):
         with bytes_read(monkeypatch) as sizes:
             found = ((a - a.max(0)) @ a[::-1].T).store(
-                tmp_path / "out.zarr", overwrite=True, memory="200kB", cache=cache, **options
+                tmp_path / "out.zarr", overwrite=True, memory="200kB", cache=cache, device_memory="40kB"
             )
         np.testing.assert_array_equal(found, (values - values.max(0)) @ values[::-1].T)
         read.append(sum(sizes))

@@ -16,7 +16,7 @@ def view_in_memory(node: Node) -> np.ndarray | None:
     if isinstance(node, View):
         places = [axis for axis in node.axes if axis is not None]
         x = x.reshape([node.shape[axis] for axis in places]).transpose(np.argsort(places).tolist())
-        repeated = [axis for axis in range(node.ndim) if axis not in places]
+        repeated = tuple(axis for axis in range(node.ndim) if axis not in places)
         return np.broadcast_to(np.expand_dims(x, repeated), node.shape)
     try:
         return x.reshape(node.shape, copy=False)

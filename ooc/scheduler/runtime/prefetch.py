@@ -277,7 +277,8 @@ def _is_slow(node: Node, tile: Shape) -> bool:
 
 def _tile_in_memory(feed: Feed, origin: Shape) -> np.ndarray | None:
     """Without its padding."""
-    return None if feed.values is None else feed.values[(*box_at(origin, feed.shape), ...)]
+    key: tuple = (*box_at(origin, feed.shape), ...)
+    return None if feed.values is None else feed.values[key]
 
 
 def _is_usable_in_place(tile: np.ndarray | None, shape: Shape) -> bool:

@@ -59,7 +59,8 @@ def _fills(jaxpr: Any) -> tuple[np.ndarray, ...] | None:
 
     def fill(atom: Any) -> np.ndarray | None:
         if isinstance(atom, Literal):
-            return np.asarray(atom.val, atom.aval.dtype) if np.ndim(atom.val) == 0 else None
+            scalar_type: Any = atom.aval
+            return np.asarray(atom.val, scalar_type.dtype) if np.ndim(atom.val) == 0 else None
         return known.get(atom)
 
     for equation in jaxpr.eqns:
