@@ -100,6 +100,11 @@ def poisson_sampler(dtype: Any) -> Callable[..., jax.Array]:
     return functools.partial(_private("random.core._poisson_impl_local"), dtype=dtype)
 
 
+def ragged_product(params: dict[str, Any]) -> Callable[..., jax.Array]:
+    """The masked, dense product that a `ragged_dot_general` equation with these parameters stands for."""
+    return functools.partial(_private("lax.lax._ragged_dot_general_impl"), **params)
+
+
 def cache_weakly(*types: type) -> None:
     """Keep JAX's cache of result types from holding a primitive's parameters of these types for ever."""
     _private("util.weakref_cache_key_types", "update").update(types)

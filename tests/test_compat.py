@@ -47,6 +47,7 @@ def test_a_parameter_that_is_cached_weakly_is_freed(monkeypatch):
         (compat.runtime_has_started, "xla_bridge.backends_are_initialized"),
         (compat.forget_library_traces, "interpreters.partial_eval.trace_to_jaxpr"),
         (compat.forget_lowerings, "interpreters.pxla._dce_jaxpr"),
+        (lambda: compat.ragged_product({}), "lax.lax._ragged_dot_general_impl"),
     ],
 )
 def test_a_private_name_that_is_gone_is_named(function, path, monkeypatch):

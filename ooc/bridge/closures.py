@@ -15,11 +15,12 @@ import jax
 import numpy as np
 
 from ooc.array import Array
-from ooc.bridge import equations
 from ooc.bridge.equations import is_library
 
 # Past this many objects, tracing again is about as quick as looking.
 _MOST_OBJECTS = 20_000
+# The same holds for the checksum of an array of this many bytes.
+_LARGEST_HASHED = 4 * 2**20
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, np.generic)
 
 
@@ -68,7 +69,7 @@ class Snapshot:
     def _look_into(self, value: Any) -> tuple[Any, Iterable[Any]]:
         """What identifies `value` apart from its parts, and those parts."""
         if isinstance(value, np.ndarray):
-            if value.nbytes >= equations.SMALL_BYTES or value.dtype.hasobject:
+            if value.nbytes >= _LARGEST_HASHED or value.dtype.hasobject:
                 self.complete = False
                 return None, ()
             return (value.shape, value.dtype, hashlib.sha1(value.tobytes()).digest()), ()

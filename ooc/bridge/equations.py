@@ -23,9 +23,6 @@ Equation = Any
 # From an equation and its operands to its results, or to None if this form of it cannot be tiled.
 Rule = Callable[..., Node | Sequence[Node] | None]
 
-# A primitive without a rule runs whole, in JAX, if each operand and result is under this many bytes.
-SMALL_BYTES = 4 * 2**20
-
 _LIBRARIES = tuple(
     os.path.join(folder, "")
     for folder in (

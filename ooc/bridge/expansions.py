@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -18,6 +19,8 @@ CALLS = {
     **dict.fromkeys(("composite", "eval_jaxpr", "jit", "remat2", "xla_metadata_call"), "jaxpr"),
     "custom_vmap_call": "call",
 }
+# So many elements are reduced at a time by a function that ooc does not know.
+_GROUP = 128
 # The primitives that move keys about without looking at them.
 _KEY_MOVES = """
     broadcast_in_dim concatenate copy device_put dynamic_slice dynamic_update_slice gather name
@@ -38,6 +41,8 @@ def body(equation: Equation) -> Any | None:
         function = _solver(equation)
     elif name == "random_gamma" and is_threefry(equation.invars[0].aval):
         function = _gamma(params["log_space"])
+    elif name == "ragged_dot_general":
+        function = compat.ragged_product(params)
     elif name == "random_poisson":
         function = compat.poisson_sampler(params["dtype"])
     else:
@@ -52,6 +57,10 @@ def expansion(equation: Equation) -> Any | None:
         return _traced(equation, _word_by_word(equation), node_type)
     if name == "fft" and len(equation.params["fft_lengths"]) > 1:
         return _traced(equation, _axis_by_axis(**equation.params), node_type)
+    if name == "approx_top_k":
+        return _traced(equation, _exact_top_k(equation), node_type)
+    if name == "reduce" and equation.invars[0].aval.size > 2 * _GROUP * equation.outvars[0].aval.size:
+        return _traced(equation, _group_by_group(equation), node_type)
     return body(equation)
 
 
@@ -90,6 +99,37 @@ def _axis_by_axis(fft_type: lax.FftType, fft_lengths: tuple[int, ...]) -> Callab
         return lax.fft(x, fft_type, fft_lengths[-1:]) if inverse else x
 
     return transform
+
+
+def _exact_top_k(equation: Equation) -> Callable[..., Any]:
+    """As JAX does it everywhere but on a TPU."""
+    axis = equation.params["reduction_dimension"] % equation.invars[0].aval.ndim
+    sign = 1 if equation.params["is_max_k"] else -1
+
+    def search(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        best, positions = lax.top_k(sign * x, equation.outvars[0].aval.shape[axis], axis=axis)
+        return sign * best, positions
+
+    return search
+
+
+def _group_by_group(equation: Equation) -> Callable[..., Any]:
+    """A reduction by any function, first within groups, which are a batch axis, and then over them."""
+    axes, count = equation.params["dimensions"], len(equation.outvars)
+    kept = equation.outvars[0].aval.shape
+
+    def grouped(x: jax.Array, identity: jax.Array) -> jax.Array:
+        x = jnp.moveaxis(x, axes, range(-len(axes), 0)).reshape(*kept, -1)
+        x = lax.pad(x, identity, [*[(0, 0, 0)] * len(kept), (0, -x.shape[-1] % _GROUP, 0)])
+        return x.reshape(*kept, -1, _GROUP)
+
+    def reduce(*operands: jax.Array) -> list[jax.Array]:
+        values, identities = list(map(grouped, operands[:count], operands[count:])), operands[count:]
+        for axis in (len(kept) + 1, len(kept)):
+            values = bind(equation, [*values, *identities], equation.params | {"dimensions": (axis,)})
+        return values
+
+    return reduce
 
 
 def _gamma(log_space: bool) -> Callable[..., Any]:

@@ -14,7 +14,7 @@ from jax.extend.core import Literal
 from ooc import graph
 from ooc.bridge import buffers, expansions, fallback, per_example, positions
 from ooc.bridge.equations import Equation, Rule, is_key, needed, node_type, user_line, values_of
-from ooc.bridge.rules import control, folding, lookups, loops, moves, pointwise, random, sliding
+from ooc.bridge.rules import control, folding, lookups, loops, moves, ordering, pointwise, random, sliding
 from ooc.graph import Node
 from ooc.jobs.deferred import either
 from ooc.ops.core import as_node, cast
@@ -24,6 +24,7 @@ RULES: dict[str, Rule] = {
     **moves.RULES,
     **folding.RULES,
     **lookups.RULES,
+    **ordering.RULES,
     **random.RULES,
     **sliding.RULES,
     per_example.PRIMITIVE.name: per_example.rule,
@@ -32,9 +33,13 @@ RULES: dict[str, Rule] = {
 # For a primitive that needs more in one piece than the budget holds. Each ends "Pass memory=... or more, or".
 _WAYS_ROUND = {
     ("random", "threefry", "rng_"): "draw with a key of JAX's default generator, from jax.random.key(seed)",
-    ("cholesky", "eig", "geqrf", "lu", "qr", "svd", "triangular_solve"): "use ooc.linalg outside ooc.jit",
-    ("sort",): "use ooc.sort, ooc.argsort or ooc.quantile outside ooc.jit",
-    ("fft",): "transform shorter pieces, as jnp.fft.fft(x.reshape(-1, 1024)) does",
+    ("cholesky",): "use ooc.linalg.cholesky outside ooc.jit",
+    ("eigh",): "find the leading eigenvalues with ooc.linalg.truncated_eigh outside ooc.jit",
+    ("geq", "householder", "qr"): "use ooc.linalg.qr outside ooc.jit",
+    ("lu",): "use ooc.linalg.solve, inv or slogdet outside ooc.jit, or jax.scipy.sparse.linalg.gmres inside",
+    ("svd",): "use ooc.linalg.svd, truncated_svd or lstsq outside ooc.jit",
+    ("triangular_solve",): "use ooc.linalg.solve_triangular outside ooc.jit",
+    ("fft",): "transform shorter pieces, as jax.scipy.signal.stft does, or filter with jnp.convolve",
     ("ooc_record",): "return the value from the function and keep it with ooc.save",
     ("debug_", "io_callback", "pure_callback"): (
         "hand it less, or apply the function outside ooc.jit with ooc.map_tiles"

@@ -117,6 +117,12 @@ class Request(NamedTuple):
     room: int
     rehearsal: Rehearsal | None
 
+    def working_memory(self) -> int:
+        """What one device's stage can count on. Results that fit the budget may be meant to stay in it."""
+        machine, results = machine_for(self.options), sum(x.nbytes for x in self.roots)
+        memory = (machine.memory - results * (results < machine.memory)) // machine.sharers
+        return min(memory, machine.device_memory or memory)
+
     def shared(self) -> list[Node]:
         """The values under the operands that the rest of the job needs too."""
         under, own = set(graph.walk(self.operands)), set(self.wanted.values())
@@ -196,10 +202,7 @@ class _Choice(Procedure):
 
     def expand(self, request: Request) -> dict[Node, Node]:
         """Make all of the job's choices in one walk, since a network has hundreds."""
-        machine, results = machine_for(request.options), sum(x.nbytes for x in request.roots)
-        # Results that fit may be meant to stay in memory.
-        memory = (machine.memory - results * (results < machine.memory)) // machine.sharers
-        memory = min(memory, machine.device_memory or memory)
+        memory = request.working_memory()
 
         def taken(node: Node) -> Sequence[Node]:
             return [node.operands[choice.needed > memory]] if (choice := self.of(node)) else node.operands
