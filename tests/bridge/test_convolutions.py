@@ -16,7 +16,7 @@ from tests.support.jit_oracle import assert_matches_jax, with_gradients
 
 normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
 MANY, LARGE, LONG = normal((101, 6, 5, 4)), normal((1, 61, 53, 4)), normal(10_001)
-ROOM = 36_000
+MEMORY = 36_000
 
 
 def convolved(x, w, strides=(1, 1), padding="SAME", **settings):
@@ -39,7 +39,7 @@ def convolved(x, w, strides=(1, 1), padding="SAME", **settings):
 )
 def test_a_convolution_and_its_gradients_match_jax(x, filter_shape, settings):
     f = with_gradients(functools.partial(convolved, **settings))
-    assert_matches_jax(f, x, normal(filter_shape), room=ROOM)
+    assert_matches_jax(f, x, normal(filter_shape), memory=MEMORY)
 
 
 def test_a_long_convolution_reads_its_operand_about_once(tmp_path):
@@ -61,7 +61,7 @@ POOLS = {
 
 @pytest.mark.parametrize("case", POOLS)
 def test_a_pool_over_a_long_axis_matches_jax(case):
-    assert_matches_jax(*POOLS[case], room=ROOM)
+    assert_matches_jax(*POOLS[case], memory=MEMORY)
 
 
 def test_a_network_with_batch_statistics_and_dropout_matches_jax():
@@ -70,7 +70,10 @@ def test_a_network_with_batch_statistics_and_dropout_matches_jax():
         h = jnp.tanh((h - h.mean((0, 1, 2))) * jax.random.bernoulli(jax.random.key(0), 0.8, h.shape))
         return jnp.mean(h * h), h.max((1, 2))
 
-    plan = assert_matches_jax(jax.value_and_grad(loss, has_aux=True), normal((3, 3, 4, 3)), MANY, room=ROOM)
+    lazy = assert_matches_jax(
+        jax.value_and_grad(loss, has_aux=True), normal((3, 3, 4, 3)), MANY, memory=MEMORY
+    )
+    plan = ooc.explain(lazy, memory=MEMORY)
     assert "sum over examples" in str(plan) and "conv_general_dilated" not in str(plan)
 
 
@@ -81,9 +84,9 @@ def test_a_network_that_does_not_fit_runs_layer_by_layer():
     images, w = LARGE.reshape(1, -1)[:, :12_800].reshape(2, 40, 40, 4), normal((3, 3, 4, 4)) / 6
     lazy = pickle.loads(pickle.dumps(ooc.jit(f)(ooc.asarray(images), w)))
     assert "sum over examples" in str(ooc.explain(lazy, memory="1MB"))
-    assert "sum over examples" not in str(ooc.explain(lazy, memory=ROOM))
+    assert "sum over examples" not in str(ooc.explain(lazy, memory=MEMORY))
     expected = jax.jit(f)(images, w)
-    for memory in (ROOM, "1MB"):
+    for memory in (MEMORY, "1MB"):
         np.testing.assert_allclose(lazy.compute(memory=memory), expected, atol=1e-6)
 
 

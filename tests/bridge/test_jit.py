@@ -242,7 +242,7 @@ def test_a_jitted_function_can_be_called_in_another():
 @pytest.mark.parametrize(
     ("f", "words"),
     [
-        (lambda x: jnp.fft.fft(x.ravel()), "fft.*shorter"),
+        (lambda x: jnp.convolve(x[:9999].ravel(), x.ravel()), "conv_general_dilated.*shorter"),
         (jax.jit(lambda x: jnp.linalg.cholesky(x)), r"cholesky.*ooc\.linalg"),
     ],
 )

@@ -7,7 +7,6 @@ import pytest
 from jax import lax
 
 import ooc
-from ooc.bridge import equations
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(23, 18)).astype(np.float32)
@@ -73,10 +72,8 @@ def assert_same(found, expected):
 
 
 @pytest.mark.parametrize("case", TILED)
-def test_a_tiled_rule_matches_jax(case, monkeypatch):
+def test_a_tiled_rule_matches_jax(case):
     f, *arguments = TILED[case]
-    # Nothing is small enough to run whole.
-    monkeypatch.setattr(equations, "SMALL_BYTES", 0)
     lazy = ooc.jit(f)(*map(ooc.asarray, arguments))
     results = sum(leaf.nbytes for leaf in jax.tree.leaves(lazy))
     # On a GPU, JAX leaves it open which of two updates to one place wins.
@@ -91,18 +88,15 @@ def spd(x):
 
 WHOLE = {
     "linear algebra": lambda x: (jnp.linalg.solve(spd(x), x[0]), jnp.linalg.eigvalsh(spd(x))),
-    "fft": lambda x: jnp.fft.rfft(x),
-    "convolution": jax.grad(lambda x: jnp.convolve(x[0], x[1, :3]).var()),
     "long scan": jax.grad(lambda x: lax.scan(lambda s, a: (jnp.tanh(s + a), s.sum()), x[0], x)[1].sum()),
     "while": lambda x: lax.while_loop(lambda s: s[1].max() < 99, lambda s: (s[0] + 1, 2 * s[1]), (0, x)),
     "untaken endless loop": lambda x: lax.cond(
         x.max() > 0, lambda: 1.0, lambda: lax.while_loop(lambda s: s > 0, lambda s: s, x.max())
     ),
-    "scatter-max": lambda x: x.at[ROWS].max(0.5),
     "callback": lambda x: jax.pure_callback(np.sin, jax.ShapeDtypeStruct(x.shape, x.dtype), x * 2) + 1,
 }
 
 
 @pytest.mark.parametrize("case", WHOLE)
-def test_any_other_primitive_runs_in_jax_on_small_values(case):
+def test_any_other_primitive_runs_in_jax_if_it_fits(case):
     assert_same(ooc.compute(ooc.jit(WHOLE[case])(ooc.asarray(X)))[0], jax.jit(WHOLE[case])(X))

@@ -8,28 +8,27 @@ import ooc
 
 
 def with_gradients(f):
-    """`f`'s results, and the gradients in its float arguments of a weighted sum of its inexact results."""
+    """`f`'s results, and the gradients in its float arguments of the cubes of its inexact results."""
 
-    def weighted(*arguments):
+    def cubes(*arguments):
         results = f(*arguments)
         inexact = [y for y in jax.tree.leaves(results) if jnp.issubdtype(y.dtype, jnp.inexact)]
-        return sum(jnp.sin(y.real + y.imag).sum() for y in inexact), results
+        return sum(((y.real + y.imag) ** 3).sum() for y in inexact), results
 
     def both(*arguments):
         floats = [i for i, x in enumerate(arguments) if jnp.issubdtype(x.dtype, jnp.floating)]
-        return jax.grad(weighted, floats, has_aux=True)(*arguments)
+        return jax.grad(cubes, floats, has_aux=True)(*arguments)
 
     return both
 
 
-def assert_matches_jax(f, *arguments, room, tolerance=1e-4):
-    """With `room` bytes besides the results. Returns the plan."""
+def assert_matches_jax(f, *arguments, memory, tolerance=1e-4):
     lazy = ooc.jit(f)(*map(ooc.asarray, arguments))
-    memory = room + sum(x.nbytes for x in jax.tree.leaves(lazy))
-    # On a GPU, JAX leaves it open which of two updates to one place wins, and multiplies in TF32.
+    # On a GPU, JAX leaves it open which of two updates to one place wins.
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = jax.jit(f)(*arguments)
-    (found,) = ooc.compute(lazy, memory=memory)
+        # Optimising would take longer than anything else here.
+        expected = jax.jit(f, compiler_options={"xla_backend_optimization_level": 0})(*arguments)
+    (found,) = ooc.compute(ooc.persist(lazy, memory=memory))
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for ours, theirs in zip(jax.tree.leaves(found), map(np.asarray, jax.tree.leaves(expected)), strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
@@ -38,4 +37,4 @@ def assert_matches_jax(f, *arguments, room, tolerance=1e-4):
             np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance * scale)
         else:
             np.testing.assert_array_equal(ours, theirs)
-    return ooc.explain(lazy, memory=memory)
+    return lazy

@@ -1,0 +1,81 @@
+"""What does not fit is refused before any work, with the user's line and a way round that works."""
+
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.signal
+
+import ooc
+
+MEMORY = 200_000
+rng = np.random.default_rng(0)
+X = rng.standard_normal((200, 200), np.float32)
+A = np.float32(X @ X.T / 200 + np.diag(np.r_[50, np.ones(199)]))
+
+
+def draw(kind):
+    return jax.random.uniform(jax.random.key(0, impl=kind), (300, 300))
+
+
+def spectra(x):
+    return jax.scipy.signal.stft(x.ravel(), nperseg=64, boundary=None, padded=False)[2]
+
+
+# For each primitive: what is refused, the advice, the advice followed, and the right answer.
+CASES = {
+    "cholesky": (
+        lambda a: jnp.linalg.cholesky(a),
+        "ooc.linalg.cholesky",
+        lambda a: ooc.linalg.cholesky(a),
+        lambda: np.linalg.cholesky(A),
+    ),
+    "eigh": (
+        lambda a: jnp.linalg.eigvalsh(a),
+        "ooc.linalg.truncated_eigh",
+        lambda a: ooc.linalg.truncated_eigh(a, 1)[0],
+        lambda: scipy.linalg.eigvalsh(A)[-1:],
+    ),
+    "fft": (
+        lambda a: jnp.fft.fft(a.ravel()),
+        "jax.scipy.signal.stft",
+        lambda a: ooc.jit(spectra)(a)[1],
+        lambda: scipy.signal.stft(A.ravel(), nperseg=64, boundary=None, padded=False)[2][1],
+    ),
+    "random_bits": (
+        lambda a: jax.random.uniform(jax.random.key(0, impl="rbg"), (300, 300)),
+        "default generator",
+        lambda a: ooc.jit(draw, static_argnums=0)("threefry2x32").max(0),
+        lambda: draw("threefry2x32").max(0),
+    ),
+    "pure_callback": (
+        lambda a: jax.pure_callback(np.sin, a, a),
+        "hand it less",
+        lambda a: ooc.jit(lambda a: jax.pure_callback(np.sin, a[0], a[0]))(a),
+        lambda: np.sin(A[0]),
+    ),
+}
+
+
+@pytest.mark.parametrize("primitive", CASES)
+def test_a_refusal_names_the_primitive_the_line_and_a_way_round(primitive):
+    refused, advice, followed, expected = CASES[primitive]
+    place = rf"{primitive}, at \S*test_ways_round.py:{inspect.getsourcelines(refused)[1]},"
+    with ooc.config(memory=MEMORY):
+        with pytest.raises(ooc.MemoryBudgetError, match=f"{place}.*{re.escape(advice)}"):
+            ooc.explain(ooc.jit(refused)(ooc.asarray(A)).sum())
+        found = ooc.persist(ooc.asarray(followed(ooc.asarray(A))))
+    np.testing.assert_allclose(found.compute(), expected(), rtol=1e-3, atol=1e-4)
+
+
+def test_the_budget_that_a_refusal_names_is_enough_for_more_than_four_mebibytes():
+    x = rng.standard_normal(2**20 + 2**16, np.float32)
+    lazy = abs(ooc.jit(jnp.fft.rfft)(ooc.asarray(x))).max()
+    with pytest.raises(ooc.MemoryBudgetError) as caught:
+        lazy.compute(memory="4MB")
+    (enough,) = re.findall(r'Pass memory="(.*?)"', str(caught.value))
+    assert lazy.compute(memory=enough) == pytest.approx(abs(np.fft.rfft(x)).max(), rel=1e-4)
