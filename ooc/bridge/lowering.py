@@ -26,7 +26,6 @@ RULES: dict[str, Rule] = {
     **lookups.RULES,
     **ordering.RULES,
     **random.RULES,
-    **sliding.RULES,
     per_example.PRIMITIVE.name: per_example.rule,
 }
 
@@ -40,6 +39,8 @@ _WAYS_ROUND = {
     ("svd",): "use ooc.linalg.svd, truncated_svd or lstsq outside ooc.jit",
     ("triangular_solve",): "use ooc.linalg.solve_triangular outside ooc.jit",
     ("fft",): "transform shorter pieces, as jax.scipy.signal.stft does, or filter with jnp.convolve",
+    ("conv_",): "split the filter into shorter ones, and add up their results",
+    ("reduce_window", "select_and_"): "pool twice with shorter windows, or reduce a reshaped array",
     ("ooc_record",): "return the value from the function and keep it with ooc.save",
     ("debug_", "io_callback", "pure_callback"): (
         "hand it less, or apply the function outside ooc.jit with ooc.map_tiles"
@@ -58,6 +59,12 @@ def value_node(value: Any, aval: Any, name: str = "a constant") -> Node:
     if not aval.shape:
         return graph.constant(np.array(value, dtype))
     return cast(buffers.as_of_now(as_node(value), name), dtype)
+
+
+def _origin(callers: Sequence[Equation]) -> fallback.Origin:
+    name = callers[-1].primitive.name
+    way_round = next(advice for starts, advice in _WAYS_ROUND.items() if name.startswith(starts))
+    return fallback.Origin(user_line(callers), way_round)
 
 
 class Lowering:
@@ -147,6 +154,9 @@ class Lowering:
             results = control.RULES[name](
                 functools.partial(self.evaluate, callers=callers), equation, *operands
             )
+        elif name in sliding.RULES:
+            made = sliding.RULES[name](_origin(callers), equation, *operands)
+            results = [made] if isinstance(made, Node) else made
         elif name in random.RULES or (name in RULES and not any(map(is_key, avals))):
             tiled = RULES[name](equation, *operands)
             results = [tiled] if isinstance(tiled, Node) else tiled
@@ -164,9 +174,7 @@ class Lowering:
         return list(results)
 
     def _untiled(self, equation: Equation, operands: list[Node], callers: tuple[Equation, ...]) -> list[Node]:
-        name = equation.primitive.name
-        way_round = next(advice for starts, advice in _WAYS_ROUND.items() if name.startswith(starts))
-        origin = fallback.Origin(user_line(callers), way_round)
+        origin = _origin(callers)
         if id(equation) not in self._kernels:
             self._kernels[id(equation)] = fallback.export(equation)
         if kernel := self._kernels[id(equation)]:

@@ -75,7 +75,7 @@ def rewritten(closed: Any) -> Rewritten | None:
         return None
 
 
-def _inline(closed: Any, arguments: Sequence[Any], flat: Flat) -> list[Any]:
+def _inline(closed: Any, arguments: Sequence[Any], flat: Flat, source: Any = None) -> list[Any]:
     """Add a jaxpr's equations to `flat`, with new variables, since JAX shares a jaxpr between its calls."""
     jaxpr = getattr(closed, "jaxpr", closed)
     names = dict(zip(jaxpr.invars, arguments, strict=True)) | {x: Var(x.aval) for x in jaxpr.constvars}
@@ -86,12 +86,13 @@ def _inline(closed: Any, arguments: Sequence[Any], flat: Flat) -> list[Any]:
         return atom if isinstance(atom, Literal) else names[atom]
 
     for equation in jaxpr.eqns:
-        operands = list(map(read, equation.invars))
+        # The equations of a library's function do not know the user's line, and their call does.
+        operands, line = list(map(read, equation.invars)), source or equation.source_info
         if equation.primitive.name in expansions.CALLS:
-            results = _inline(expansions.body(equation), operands, flat)
+            results = _inline(expansions.body(equation), operands, flat, line)
         else:
             results = [Var(x.aval) for x in equation.outvars]
-            flat.eqns.append(equation.replace(invars=operands, outvars=results))
+            flat.eqns.append(equation.replace(invars=operands, outvars=results, source_info=line))
         names.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
 

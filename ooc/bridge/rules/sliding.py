@@ -21,7 +21,7 @@ from ooc import graph
 from ooc.blocks.boxes import Shape, ceil_div
 from ooc.bridge import fallback
 from ooc.bridge.axis_labels import POOLS, labels_of
-from ooc.bridge.equations import Equation, Rule, result_dtype, result_shape, user_line
+from ooc.bridge.equations import Equation, Rule, result_dtype, result_shape
 from ooc.bridge.fallback import Origin
 from ooc.bridge.rules.moves import padded
 from ooc.bridge.rules.pointwise import Parameters, bind
@@ -35,7 +35,6 @@ from ooc.work import Work
 _COPIES = 12
 # Tiles of fewer channels than this waste most of a vector register.
 _FEWEST_CHANNELS = 8
-_SHORTER_WINDOWS = "pool twice with shorter windows, or reduce a reshaped array"
 
 
 def _tile_bytes(tile: Tile) -> int:
@@ -124,7 +123,7 @@ def _split(x: Node, axis: int, groups: int) -> Node:
     return graph.reshape(x, (*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :]))
 
 
-def _convolution(equation: Equation, x: Node, w: Node) -> Node | None:
+def _convolution(origin: Origin, equation: Equation, x: Node, w: Node) -> Node | None:
     if not x.size or not w.size:
         return None
     p, shape, dtype = equation.params, result_shape(equation), result_dtype(equation)
@@ -141,7 +140,6 @@ def _convolution(equation: Equation, x: Node, w: Node) -> Node | None:
     )
     padding, lengths = tuple((int(a), int(b)) for a, b in p["padding"]), [shape[axis] for axis in order[2:]]
     read, tap, made = ([(role, axis) for axis in spatial] for role in ("read", "tap", "made"))
-    origin = Origin(user_line([equation]), "split the filter into shorter ones, and add up their results")
 
     def convolved(x: Node, padding: tuple, holes: Shape, **roles: Any) -> Node:
         result = graph.apply(
@@ -225,7 +223,7 @@ class Pooling(Map):
         return result.reshape(tile.shape)
 
 
-def _pool(equation: Equation, *operands: Node) -> Sequence[Node] | None:
+def _pool(origin: Origin, equation: Equation, *operands: Node) -> Sequence[Node] | None:
     name, shape, x = equation.primitive.name, result_shape(equation), operands[0]
     if not all(operand.size for operand in operands) or equation.params.get("consts"):
         return None
@@ -233,7 +231,7 @@ def _pool(equation: Equation, *operands: Node) -> Sequence[Node] | None:
     if any(width < 0 for pair in p["padding"] for width in pair):
         return None
     pooled = [axis for axis, label in enumerate(labels_of(equation)[0]) if label is None]
-    dtypes, origin = [v.aval.dtype for v in equation.outvars], Origin(user_line([equation]), _SHORTER_WINDOWS)
+    dtypes = [v.aval.dtype for v in equation.outvars]
     reducer, fingerprint = None, ""
     if name == "reduce_window":
         function = jaxpr_as_fun(_closed(equation.params["jaxpr"]))
@@ -318,4 +316,5 @@ def _scattered_in_tiles(
     return [graph.sliced(graph.reshape(blocks, covered), kept)]
 
 
+# These take the `Origin` of the equation first.
 RULES: dict[str, Rule] = {"conv_general_dilated": _convolution, **dict.fromkeys(POOLS.split(), _pool)}
