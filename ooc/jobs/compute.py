@@ -132,6 +132,14 @@ def _persist(nodes: Sequence[Node], options: Options) -> list[Node]:
     return [done.get(node, node) for node in nodes]
 
 
+def persisted_spill(sink: Sink) -> Node:
+    """The values in a spill that lasts as long as its readers, which `persist` then need not copy."""
+    reader = sink.reader()
+    with _counting:
+        _persisted[reader] = 0
+    return graph.source(reader)
+
+
 def is_persisted(node: Node) -> bool:
     return isinstance(node, Source) and node.reader in _persisted
 

@@ -15,7 +15,7 @@ from ooc.blocks.boxes import Shape
 from ooc.blocks.memory import MemoryReader, MemorySink
 from ooc.blocks.sink import Sink
 from ooc.graph import Node, Source
-from ooc.jobs.compute import run, scratch_for
+from ooc.jobs.compute import persisted_spill, run, scratch_for
 from ooc.jobs.deferred import Request, expanded, rebuilt
 from ooc.jobs.runner import Runner
 from ooc.jobs.shared_parts import shared_by_passes
@@ -50,7 +50,7 @@ def in_memory(values: np.ndarray) -> Node:
 
 
 def written(sink: Sink) -> Node:
-    return in_memory(sink.array) if isinstance(sink, MemorySink) else graph.source(sink.reader())
+    return in_memory(sink.array) if isinstance(sink, MemorySink) else persisted_spill(sink)
 
 
 def smallest(nodes: Iterable[Node], room: int) -> list[Node]:
