@@ -12,6 +12,8 @@ from ooc.bridge.equations import bind
 from ooc.bridge.loops import keeping, rewriting
 from tests.support.measuring import bytes_read
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 rng = np.random.default_rng(0)
 BUDGET = 60_000
 X = rng.normal(size=(210, 90)).astype(np.float32)

@@ -17,6 +17,8 @@ from ooc.bridge.loops import keeping
 from ooc.scheduler.planning import planner
 from tests.support.measuring import bytes_read, compilations
 
+pytestmark = pytest.mark.usefixtures("quick_compiles")
+
 rng = np.random.default_rng(0)
 # Each is larger than the budget.
 BUDGET = 60_000
@@ -212,6 +214,15 @@ def test_a_loop_is_lazy_and_takes_the_options_of_its_job(stored, jobs, tmp_path,
     # One carry is there between steps, however many came before.
     assert 0 < spilled[2] == spilled[-1]
     assert not files_in(scratch)
+
+
+def test_a_result_that_a_loop_has_spilled_is_persisted_as_it_is(monkeypatch):
+    result = ooc.jit(halved)(X, 0.5)[1]
+    monkeypatch.setattr("ooc.jobs.compute.run", lambda *_: pytest.fail("it was copied"))
+    kept = ooc.persist(result, memory=BUDGET)
+    monkeypatch.undo()
+    gc.collect()
+    np.testing.assert_allclose(kept, halved(X, 0.5)[1], atol=1e-6)
 
 
 def test_a_loop_that_fails_leaves_no_spill(tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +31,9 @@ _LARGE_BYTES = 2**15
 _LEAST_PARTS = 8
 # A block that is cut along several axes is gathered element by element, which beats a job only up to here.
 _LARGEST_BLOCK = 2**14
+# A scatter looks for each row of each window in every tile of the array. That is less work than a pass over
+# the array for each window if a window has at most this many rows for each element in a row.
+_MOST_ROWS = 256
 
 _READS = ("dynamic_slice", "gather")
 _SCATTERS: dict[str, Callable[..., jax.Array]] = {
@@ -111,13 +115,13 @@ class _Split:
         counts = collections.Counter(e.invars[0] for e in reads)
         # Nothing is gained if a step needs the whole array for something else.
         self.reads = [e for e in reads if counts[e.invars[0]] == self._uses[e.invars[0]]]
-        self.writes = [(x, write) for x in self._next for write in self._writes_to(x)]
         counting = {jaxpr.invars[i]: (0, self._length - 1) for i in iotas if i >= constants + carried}
         for x, initial in zip(self._next, equation.invars[constants:], strict=False):
             if (first := ends_of(initial, {})) and (step := self._increment(x)):
                 ends = first[0], first[0] + step * (self._length - 1)
                 counting[x] = (ends[1], ends[0]) if self._reverse else ends
         self._counters = followed(jaxpr.eqns, counting)
+        self.writes = [(x, write) for x in self._next for write in self._writes_to(x)]
 
     def _increment(self, carry: Atom) -> int | None:
         """The integer that each step adds to the carry, if that is all it does."""
@@ -169,7 +173,21 @@ class _Split:
             writes = [_CarryWrite.of(last, _SCATTERS[last.primitive.name])] * is_plain
         else:
             writes = self._additions_to(carry)
-        return writes if all(_is_part(write.update, carry) for write in writes) else []
+        return writes if all(self._pays(write, carry) for write in writes) else []
+
+    def _pays(self, write: _CarryWrite, carry: Atom) -> bool:
+        if not _is_part(write.update, carry):
+            return False
+        if stretch_of(write.equation, self._counters, self._length):
+            return True
+        if write.equation.primitive.name == "dynamic_update_slice":
+            sides = zip(write.update.aval.shape, carry.aval.shape, strict=True)
+            row = math.prod(side for side, length in sides if side == length)
+        else:
+            picked = write.equation.params["dimension_numbers"].scatter_dims_to_operand_dims
+            row = math.prod(length for axis, length in enumerate(carry.aval.shape) if axis not in picked)
+        is_one_window = all(x.aval.ndim < 2 for x in write.positions)
+        return not is_one_window or write.update.aval.size <= _MOST_ROWS * row**2
 
     def _additions_to(self, carry: Atom) -> list[_CarryWrite]:
         """The gradient of each read adds an array that is zero elsewhere."""

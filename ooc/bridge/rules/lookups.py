@@ -17,11 +17,12 @@ from ooc.blocks.boxes import Shape
 from ooc.bridge.equations import Equation, Rule, result_shape
 from ooc.bridge.rules.moves import padded
 from ooc.bridge.rules.pointwise import Primitive, add, bind, choose, each
-from ooc.graph import Node
+from ooc.graph import Concat, Node
 from ooc.kernel import Fold, Results, State, Tile
 from ooc.ops.core import cast, known_scalar
 from ooc.ops.elementwise import ufunc
 from ooc.ops.movement import shapes
+from ooc.ops.movement.joining import join, within
 from ooc.ops.ordering.counting import scatter_add
 from ooc.ops.ordering.sorting import bisect, comparisons
 from ooc.ops.reductions import functions as reductions
@@ -56,23 +57,42 @@ def _leading(x: Node, ndim: int) -> Node:
     return graph.reshape(x, x.shape + (1,) * (ndim - x.ndim))
 
 
+def _known_start(start: Node, last: int) -> int | None:
+    """Where a window starts, if the function itself says so. It then needs no look-up."""
+    known = known_scalar(start)
+    return None if known is None else min(max(int(known), 0), last)
+
+
 def _dynamic_slice(equation: Equation, x: Node, *starts: Node) -> Node:
     for axis, (start, size) in enumerate(zip(starts, result_shape(equation), strict=True)):
-        if size != x.shape[axis]:
+        if (first := _known_start(start, x.shape[axis] - size)) is not None:
+            x = shapes.along(x, axis, slice(first, first + size))
+        elif size != x.shape[axis]:
             x = graph.gather(x, add(_clamped(start, x.shape[axis] - size), graph.iota((size,))), axis)
     return x
+
+
+def _placed(update: Node, starts: Sequence[Node], shape: Shape) -> tuple[list[Node], Node]:
+    """The conditions for being in the window at `starts`, and an array that holds `update` there."""
+    inside = []
+    for axis, (start, size, length) in enumerate(zip(starts, update.shape, shape, strict=True)):
+        if size == length:
+            continue
+        if size > 1 and (first := _known_start(start, length - size)) is not None:
+            update = join([first, update, length - size - first], axis, update.dtype)
+            inside.append(within(shape, axis, range(first, first + size)))
+        else:
+            offsets = ufunc(np.subtract, graph.iota((length,)), _clamped(start, length - size))
+            nearest = _clamped(offsets, size - 1)
+            update = graph.gather(update, nearest, axis) if size > 1 else update
+            inside.append(graph.view(_equal(offsets, nearest), [axis], shape))
+    return inside, update
 
 
 def _dynamic_update_slice(equation: Equation, x: Node, update: Node, *starts: Node) -> Node:
     if not update.size:
         return x
-    inside = []
-    for axis, (start, size, length) in enumerate(zip(starts, update.shape, x.shape, strict=True)):
-        if size != length:
-            offsets = ufunc(np.subtract, graph.iota((length,)), _clamped(start, length - size))
-            nearest = _clamped(offsets, size - 1)
-            update = graph.gather(update, nearest, axis) if size > 1 else update
-            inside.append(graph.view(_equal(offsets, nearest), [axis], x.shape))
+    inside, update = _placed(update, starts, x.shape)
     return choose(_all(inside), update, x) if inside else update
 
 
@@ -360,14 +380,47 @@ def _scatter_into(operation: str, equation: Equation, x: Node, indices: Node, up
     return each(Primitive(operation), [x, found], x.dtype)
 
 
+def _by_windows(
+    operation: str | None, for_many: Rule, equation: Equation, x: Node, indices: Node, updates: Node
+) -> Node | Sequence[Node] | None:
+    """One window, as in `x.at[1:-1, 1:-1].set(y)`, is laid over `x` without a search for each element."""
+    is_custom = operation is None and equation.params["update_jaxpr"] is not None
+    if indices.ndim > 1 or not updates.size or is_custom or (operation and x.dtype == bool):
+        return for_many(equation, x, indices, updates)
+    numbers = equation.params["dimension_numbers"]
+    windows = _Windows(x.shape, indices, numbers, updates.shape)
+    given = dict(zip(map(int, numbers.scatter_dims_to_operand_dims), _elements(indices), strict=True))
+    starts = [given.get(axis, _integer(0)) for axis in range(x.ndim)]
+    inside, new = _placed(graph.reshape(updates, tuple(windows.sizes)), starts, x.shape)
+    if equation.params["mode"] != _Mode.CLIP:
+        for start, length, size in zip(starts, x.shape, windows.sizes, strict=True):
+            if (first := _known_start(start, length - size)) is None or first != known_scalar(start):
+                inside.append(_equal(_clamped(start, length - size), start))
+    return choose(_all(inside), each(Primitive(operation), [x, new], x.dtype) if operation else new, x)
+
+
+def _elements(vector: Node) -> list[Node]:
+    """Those of a vector that was put together from constants are constants again."""
+    if (known := known_scalar(vector)) is not None:
+        return [graph.constant(known)] * vector.size
+    if isinstance(vector, Concat) and all(part.dtype == vector.dtype for part in vector.operands):
+        return [element for part in vector.operands for element in _elements(part)]
+    return list(shapes.unstack(vector))
+
+
+_SCATTERS: dict[str | None, Rule] = {
+    None: _scatter,
+    "add": _scatter_add,
+    "sub": _scatter_sub,
+    **{name: functools.partial(_scatter_into, name) for name in ("max", "min", "mul")},
+}
+
 RULES: dict[str, Rule] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "gather": _gather,
-    "scatter": _scatter,
-    "scatter-add": _scatter_add,
-    "scatter-max": functools.partial(_scatter_into, "max"),
-    "scatter-min": functools.partial(_scatter_into, "min"),
-    "scatter-mul": functools.partial(_scatter_into, "mul"),
-    "scatter-sub": _scatter_sub,
+    **{
+        f"scatter-{name}" if name else "scatter": functools.partial(_by_windows, name, rule)
+        for name, rule in _SCATTERS.items()
+    },
 }
