@@ -20,6 +20,8 @@ class ChunkBuffer:
         # Each partly filled chunk, and how many elements it still lacks.
         self._chunks: dict[Shape, np.ndarray] = {}
         self._lacking: dict[Shape, int] = {}
+        # Chunks that have been written, whose memory later ones reuse. Fresh pages are slow to touch.
+        self._spares: list[np.ndarray] = []
 
     def halves(self, origin: Shape, tile: np.ndarray) -> list[tuple[Shape, np.ndarray]]:
         """The tile in two pieces of whole chunks, each with its origin, or as it is if it has no such."""
@@ -56,7 +58,7 @@ class ChunkBuffer:
                 continue
             with self._lock:
                 if index not in self._chunks:
-                    self._chunks[index], self._lacking[index] = np.empty(shape, sink.dtype), math.prod(shape)
+                    self._chunks[index], self._lacking[index] = self._empty(shape), math.prod(shape)
                 buffer = self._chunks[index]
             buffer[in_chunk] = piece
             with self._lock:
@@ -65,3 +67,12 @@ class ChunkBuffer:
                     continue
                 del self._chunks[index], self._lacking[index]
             sink.write(first, buffer)
+            with self._lock:
+                self._spares.append(buffer)
+
+    def _empty(self, shape: Shape) -> np.ndarray:
+        """It takes the place of a spare of any shape, so that no more chunks are held than without spares."""
+        if self._spares and self._spares[-1].shape == shape:
+            return self._spares.pop()
+        del self._spares[-1:]
+        return np.empty(shape, self._sink.dtype)

@@ -184,7 +184,8 @@ class Stream:
         if spares := self._spares.setdefault(phase, []):
             return spares.pop()
         with self._clock.spent_on("compiling"):
-            return self._kernels.spares(phase)()
+            zeros = self._kernels.spares(phase)
+        return zeros()
 
     def _key(self, phase: int, at: Shape) -> tuple[int, Shape]:
         return phase, tuple(at[label] for label in self._state_labels[phase])
