@@ -77,7 +77,7 @@ class Call:
         padded = {
             own: self.windows[own].length(real[label]) if self.windows else real[label]
             for own, label in enumerate(self.binding)
-            if real and label in real
+            if real and label is not None and label in real
         }
         own = extents(self.binding, sizes, self.windows)
         return Tile(

@@ -113,8 +113,9 @@ def _same_bits(x: np.ndarray, y: np.ndarray) -> bool:
 
 
 def _across_diagonal(square: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Strips of rows from the diagonal on, each with the transpose of the columns that lie opposite."""
-    return ((square[i : i + _STRIP, i:], square[i:, i : i + _STRIP].T) for i in range(0, len(square), _STRIP))
+    """A transposed copy of each strip of rows from the diagonal on, and the columns that lie opposite."""
+    for i in range(0, len(square), _STRIP):
+        yield square[i : i + _STRIP, i:].T.copy(), square[i:, i : i + _STRIP]
 
 
 def _stays_symmetric(total: np.ndarray, x: np.ndarray, y: np.ndarray) -> bool:
@@ -126,9 +127,9 @@ def _stays_symmetric(total: np.ndarray, x: np.ndarray, y: np.ndarray) -> bool:
 
 def _mirror_upper_triangle(total: np.ndarray) -> None:
     for upper, lower in _across_diagonal(total):
-        side = len(upper)
-        lower[:, side:] = upper[:, side:]
-        np.copyto(lower[:, :side], upper[:, :side].copy(), where=~np.tri(side, dtype=bool))
+        side = upper.shape[1]
+        lower[side:] = upper[side:]
+        np.copyto(lower[:side], upper[:side], where=np.tri(side, dtype=bool))
 
 
 def step(product: Product, total: jax.Array | None, operands: Sequence[jax.Array]) -> jax.Array:
