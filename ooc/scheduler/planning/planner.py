@@ -151,7 +151,8 @@ class _Planner:
                 if len(error.draft.results) > 1:
                     merge = "strictly" if error.draft.widened else "never"
                 else:
-                    costly = {term.node for draft in fusion.drafts for term in draft.costly_terms()}
+                    # A run's kernel is no node of the graph, and so cannot be cut.
+                    costly = {t.node for d in fusion.drafts if not d.is_run for t in d.costly_terms()}
                     operands = {
                         graph.unview(x)[0] for term in error.draft.costly_terms() for x in term.node.operands
                     }
