@@ -13,6 +13,7 @@ from jax.extend.core import Literal
 
 from ooc import graph
 from ooc.bridge import buffers, expansions, fallback, per_example, positions
+from ooc.bridge.batch_axes import least_bytes
 from ooc.bridge.equations import Equation, Rule, is_key, needed, node_type, user_line, values_of
 from ooc.bridge.rules import control, folding, lookups, loops, moves, ordering, pointwise, random, sliding
 from ooc.graph import Node
@@ -29,6 +30,8 @@ RULES: dict[str, Rule] = {
     per_example.PRIMITIVE.name: per_example.rule,
 }
 
+# A stage holds a lane several times: read ahead, in the kernel, and waiting to be written.
+_LANE_COPIES = 8
 # For a primitive that needs more in one piece than the budget holds. Each ends "Pass memory=... or more, or".
 _WAYS_ROUND = {
     ("random", "threefry", "rng_"): "draw with a key of JAX's default generator, from jax.random.key(seed)",
@@ -160,6 +163,9 @@ class Lowering:
         elif name in random.RULES or (name in RULES and not any(map(is_key, avals))):
             tiled = RULES[name](equation, *operands)
             results = [tiled] if isinstance(tiled, Node) else tiled
+            if isinstance(tiled, Node) and lookups.is_better_in_jax(equation):
+                (in_jax,) = self._untiled(equation, operands, callers)
+                results = [either(_LANE_COPIES * least_bytes(equation), in_jax, tiled)]
         if results is None and id(equation) not in self._expansions:
             self._expansions[id(equation)] = expansions.expansion(equation)
         if results is None and self._expansions[id(equation)] is not None:

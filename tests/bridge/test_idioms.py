@@ -10,6 +10,7 @@ import pytest
 from jax import lax, nn, random, vmap
 from jax.scipy import linalg, signal, special, stats
 
+import ooc
 from tests.support.jit_oracle import assert_matches_jax, with_gradients
 
 MEMORY = 100_000
@@ -122,6 +123,23 @@ def test_an_idiom_matches_jax(name):
     f, *arguments = IDIOMS[name]
     assert arguments[0].nbytes > MEMORY
     assert_matches_jax(f, *arguments, memory=MEMORY)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [jax.grad(lambda x: (jnp.sort(x) * EDGES[:8]).sum()), lambda x: jnp.interp(x, EDGES, EDGES**2)],
+    ids=["within rows", "in a short table"],
+)
+def test_look_ups_take_one_pass(f, tmp_path):
+    np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (2**20, 8))
+    x = ooc.open(tmp_path / "x.npy")
+    plan = ooc.explain(ooc.jit(f)(x).max(), memory="4MB")
+    assert plan.bytes_read < 1.1 * x.nbytes and plan.bytes_written < 1000
+
+
+def test_a_shuffle_of_more_rows_than_fit_is_planned():
+    shuffled = ooc.jit(lambda: random.permutation(key(), 4_000_000))()
+    assert ooc.explain(shuffled.max(), memory="20MB").peak_memory <= 20e6
 
 
 TIED = np.where(LONG > 2, np.nan, LONG.round(1))

@@ -14,7 +14,7 @@ from jax import lax
 
 from ooc import graph
 from ooc.blocks.boxes import Shape
-from ooc.bridge.equations import Equation, Rule, result_shape
+from ooc.bridge.equations import Equation, Rule, result_shape, values_of
 from ooc.bridge.rules.moves import padded
 from ooc.bridge.rules.pointwise import Primitive, add, bind, choose, each
 from ooc.graph import Concat, Node
@@ -31,6 +31,8 @@ from ooc.ops.reductions.folds import elements
 from ooc.work import Work
 
 _Mode = lax.GatherScatterMode
+# So many elements stay in the processor's cache, as the knots of `interp` do.
+_SHORT_TABLE = 2**14
 
 
 def _integer(value: int) -> Node:
@@ -414,6 +416,25 @@ _SCATTERS: dict[str | None, Rule] = {
     "sub": _scatter_sub,
     **{name: functools.partial(_scatter_into, name) for name in ("max", "min", "mul")},
 }
+
+
+def is_better_in_jax(equation: Equation) -> bool:
+    """Whether to leave a gather or scatter to JAX, with each table whole in the kernel, if that fits.
+
+    Under `vmap` each lane is a table. The rules lay those end to end, and would look for each position among
+    all of them. And they gather while reading, for which computed positions have to be written first.
+    """
+    name = equation.primitive.name
+    if name != "gather" and not name.startswith("scatter"):
+        return False
+    (table, indices, windows, *_), lanes = values_of(equation), equation.params["dimension_numbers"][3]
+    if (count := math.prod(table.shape[axis] for axis in lanes)) == 1:
+        return (
+            name == "gather" and table.size <= _SHORT_TABLE and math.prod(indices.shape[:-1]) > _SHORT_TABLE
+        )
+    # One element of each lane is found by comparing, which fuses.
+    return windows.size > count or name not in ("gather", "scatter-add", "scatter-sub")
+
 
 RULES: dict[str, Rule] = {
     "dynamic_slice": _dynamic_slice,

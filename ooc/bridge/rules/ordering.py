@@ -75,7 +75,7 @@ def _in_order(x: Node, longest: int) -> Node:
     if n <= longest:
         return sorting.sort(x)
     # The proof needs pieces of at least 2 (count - 1)² elements. Any that are too long are split again.
-    count = min(ceil_div(n, longest * 3 // 4), math.floor((n / 2) ** (1 / 3)))
+    count = min(ceil_div(n, longest // 2), math.floor((n / 2) ** (1 / 3)))
     length = ceil_div(n, 2 * count**2) * 2 * count
     last = graph.constant(np.nan if is_inexact(x.dtype) else worst(x.dtype, largest=False), x.dtype)
     x = padded(x, last, [*[(0, 0, 0)] * len(lanes), (0, count * length - n, 0)])
