@@ -28,7 +28,9 @@ class Snapshot:
     """The values that `root` can reach through closures, globals, defaults, containers and attributes."""
 
     def __init__(self, root: Any) -> None:
-        self.has_lazy_arrays = self.has_tracers = False
+        self.has_tracers = False
+        # Their values are no part of the snapshot, and their places are.
+        self.lazy_arrays: list[Array] = []
         # False if something was too large to look into, or can change unseen.
         self.complete = True
         self._facts: list[Any] = []
@@ -76,9 +78,11 @@ class Snapshot:
         if isinstance(value, jax.Array):
             self.has_tracers |= isinstance(value, jax.core.Tracer)
             return id(value), ()
-        if isinstance(value, Array) or hasattr(type(value), "__array__"):
-            # What lies on disk or in another library can change unseen.
-            self.has_lazy_arrays |= isinstance(value, Array)
+        if isinstance(value, Array):
+            self.lazy_arrays.append(value)
+            return None, ()
+        if hasattr(type(value), "__array__"):
+            # What lies in another library can change unseen.
             self.complete &= isinstance(value, type)
             return id(value), ()
         if isinstance(value, dict | types.MappingProxyType):
@@ -96,28 +100,22 @@ class Snapshot:
         if isinstance(value, types.FunctionType):
             return value.__code__, list(self._function_parts(value))
         if isinstance(value, types.ModuleType):
-            self._modules += [value] if _is_users(value.__name__) else []
+            self._modules += [value] if is_users(value.__name__) else []
             return id(value), ()
         if isinstance(value, type):
-            parts = [*vars(value).values(), *value.__bases__] if _is_users(value.__module__) else []
+            parts = [*vars(value).values(), *value.__bases__] if is_users(value.__module__) else []
             return id(value), parts
         return self._object(value)
 
     def _function_parts(self, function: types.FunctionType) -> Iterator[Any]:
-        if hasattr(function, "_ooc_traces"):
+        if is_ooc_jitted(function):
             yield function.__wrapped__  # type: ignore[attr-defined]
             return
-        for variable in function.__closure__ or ():
-            try:
-                yield variable.cell_contents
-            except ValueError:
-                # The variable has not been assigned yet.
-                yield None
+        yield from map(contents_of, function.__closure__ or ())
         if not is_library(function.__code__.co_filename):
-            names, attributes = _names_in(function.__code__)
-            self._names |= attributes
+            self._names |= _names_in(function.__code__)[1]
             yield from (function.__defaults__, function.__kwdefaults__, vars(function))
-            yield from (function.__globals__[name] for name in names if name in function.__globals__)
+            yield from globals_of(function).values()
 
     def _object(self, value: Any) -> tuple[Any, Iterable[Any]]:
         kind = type(value)
@@ -134,6 +132,26 @@ class Snapshot:
         return (None if attributes or slots else id(value)), [kind, *attributes, *attributes.values(), *slots]
 
 
+def is_ooc_jitted(function: types.FunctionType) -> bool:
+    """A function that wraps one, as `jax.grad` does, gets its attributes too, but not its closure."""
+    traces = getattr(function, "_ooc_traces", None)
+    return traces is not None and any(contents_of(cell) is traces for cell in function.__closure__ or ())
+
+
+def contents_of(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        # The variable has not been assigned yet.
+        return None
+
+
+def globals_of(function: types.FunctionType) -> dict[str, Any]:
+    """The globals that a function of the user's loads."""
+    names = () if is_library(function.__code__.co_filename) else _names_in(function.__code__)[0]
+    return {name: function.__globals__[name] for name in names if name in function.__globals__}
+
+
 @functools.lru_cache(maxsize=1024)
 def _names_in(code: types.CodeType) -> tuple[dict[str, None], dict[str, None]]:
     """The globals that `code` loads, and all the names that it mentions."""
@@ -144,6 +162,6 @@ def _names_in(code: types.CodeType) -> tuple[dict[str, None], dict[str, None]]:
     return loaded, mentioned
 
 
-def _is_users(module: str) -> bool:
+def is_users(module: str) -> bool:
     file = getattr(sys.modules.get(module), "__file__", None)
     return not is_library(file) if file else module not in sys.builtin_module_names

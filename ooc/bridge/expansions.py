@@ -61,6 +61,8 @@ def expansion(equation: Equation) -> Any | None:
         return _traced(equation, _exact_top_k(equation), node_type)
     if name == "reduce" and equation.invars[0].aval.size > 2 * _GROUP * equation.outvars[0].aval.size:
         return _traced(equation, _group_by_group(equation), node_type)
+    if name == "scatter" and _applies_a_function(equation):
+        return _traced(equation, _once_for_each_naming(equation), node_type)
     return body(equation)
 
 
@@ -130,6 +132,30 @@ def _group_by_group(equation: Equation) -> Callable[..., Any]:
         return values
 
     return reduce
+
+
+def _applies_a_function(equation: Equation) -> bool:
+    """Whether a scatter's function ignores the update, as that of `x.at[...].apply` does."""
+    if (jaxpr := equation.params["update_jaxpr"]) is None:
+        return False
+    read = [*jaxpr.outvars, *(atom for inner in jaxpr.eqns for atom in inner.invars)]
+    return not any(atom is jaxpr.invars[1] for atom in read)
+
+
+def _once_for_each_naming(equation: Equation) -> Callable[..., Any]:
+    """Count how often each element is named, and apply the function to it as often."""
+    p = equation.params
+
+    def on_one(x: jax.Array) -> jax.Array:
+        return jax.core.eval_jaxpr(p["update_jaxpr"], p["update_consts"], x, x)[0]
+
+    def apply(x: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+        zeros, ones = jnp.zeros(x.shape, np.int32), jnp.ones(updates.shape, np.int32)
+        counts = lax.scatter_add(zeros, indices, ones, p["dimension_numbers"], mode=p["mode"])
+        on_all = _mapped(on_one, x.ndim)
+        return lax.fori_loop(0, counts.max(), lambda done, x: jnp.where(done < counts, on_all(x), x), x)
+
+    return apply
 
 
 def _gamma(log_space: bool) -> Callable[..., Any]:

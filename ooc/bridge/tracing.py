@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import inspect
 import operator
@@ -20,15 +21,20 @@ from jax.extend.backend import backends
 from ooc.array import Array
 from ooc.bridge import fallback, positions
 from ooc.bridge.arguments import opaque
+from ooc.bridge.captures import with_replaced
 from ooc.bridge.closures import Snapshot
 from ooc.bridge.equations import as_key, is_key
 from ooc.bridge.lowering import value_node
 from ooc.bridge.templates import Template
+from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
 from ooc.interop.frameworks import Leaf, flatten, refuse_hidden_arrays
 from ooc.kernel import jax_precision
 from ooc.ops.core import as_node
 from ooc.ops.traces import note_trace
+from ooc.options import resolve
+from ooc.scheduler.planning.refusal import too_little
+from ooc.units import format_bytes
 
 # For each function: enough for the shapes of a program's batches. The least recently used goes first.
 _MOST_TRACES = 64
@@ -135,6 +141,8 @@ class _Trace:
     statics: Snapshot
     # The leaves of the result that are no arrays, by their position among all its leaves.
     settings: dict[int, Any]
+    # Whether the function could reach one while it was traced. Its values may then be in the jaxpr.
+    saw_lazy_arrays: bool
 
     def __post_init__(self) -> None:
         # The gradient of an integer has no values.
@@ -150,6 +158,12 @@ class _Trace:
         ]
         # No lazy array has the type of a key.
         keys = [i for i in nodes if is_key(avals[i])]
+        if (needed := sum(nodes[i].nbytes for i in keys)) and needed > (given := resolve({}).budget):
+            cause = f"they are computed at the call, under ooc.config, and take {format_bytes(needed)}"
+            way_round = ", or return jax.random.key_data(keys), which is lazy, and wrap it where it is used"
+            raise too_little(
+                "A result that holds typed PRNG keys", "memory", given, cause, 2 * needed, way_round
+            )
         for i, data in zip(keys, fallback.computed([nodes[i] for i in keys]), strict=True):
             leaves[i] = as_key(data, avals[i])
         return self.layout.unflatten(_merged(leaves, self.settings))
@@ -183,33 +197,35 @@ class _Traces:
                 )
             return self.function(*args, **kwargs)
         _check_static(static)
-        arguments = [_argument(leaf.value, leaf.place) for leaf in leaves if not leaf.is_setting]
-        trace = self._trace(static, _settings_among(leaves), layout, tuple(spec for _, spec in arguments))
-        return trace.results([node for node, _ in arguments])
+        arguments = [_argument(leaf.value, _named(leaf.place)) for leaf in leaves if not leaf.is_setting]
+        specs = tuple(spec for _, spec in arguments)
+        trace, captured = self._trace(static, _settings_among(leaves), layout, specs)
+        return trace.results([*(node for node, _ in arguments), *captured])
 
-    def _trace(self, static: dict[Any, Any], settings: dict[int, Any], layout: Any, specs: tuple) -> _Trace:
+    def _trace(
+        self, static: dict[Any, Any], settings: dict[int, Any], layout: Any, specs: tuple
+    ) -> tuple[_Trace, list[Node]]:
+        """The trace, and the closed-over lazy arrays that it takes after the arguments."""
         configuration = tuple(getattr(jax.config, name) for name in _CONFIGURATION)
-        key = (_as_key(static), _as_key(settings), layout, specs, configuration)
         with self._lock:
             surroundings = Snapshot(self.function)
             if not surroundings.matches(self._surroundings):
                 self._traces.clear()
+            lazy = surroundings.lazy_arrays
+            key = (_as_key(static), _as_key(settings), layout, specs, tuple(map(_spec, lazy)), configuration)
             trace = self._traces.pop(key, None)
             statics = Snapshot((static, settings))
             if trace is None or not statics.matches(trace.statics):
                 try:
-                    trace = self._new_trace(static, settings, layout, specs)
+                    trace = self._either_trace(static, settings, layout, specs, lazy)
                 except TypeError as error:
-                    if surroundings.has_lazy_arrays:
-                        cause = "The function closes over an ooc.Array, which JAX cannot trace."
-                        error.add_note(f"{cause} {_AS_ARGUMENTS}")
-                    if statics.has_lazy_arrays:
+                    if statics.lazy_arrays:
                         cause = "An argument that is static, or is no pytree, holds an ooc.Array."
                         error.add_note(f"{cause} {_AS_PYTREE}")
                     raise
                 except (OverflowError, ValueError) as error:
                     # JAX notices some positions that are too large by itself, but does not say what to do.
-                    huge = any(spec.size > np.iinfo(np.int32).max for spec in specs)
+                    huge = any(x.size > np.iinfo(np.int32).max for x in (*specs, *lazy))
                     if huge and (isinstance(error, OverflowError) or "int32" in str(error)):
                         kind = OverflowError if isinstance(error, OverflowError) else ValueError
                         raise kind(
@@ -219,26 +235,45 @@ class _Traces:
                 # Afterwards, since tracing may itself change things, such as a counter of calls.
                 self._surroundings = Snapshot(self.function)
             # Otherwise it can never be used again, and would only keep its copies of closed-over arrays.
-            if surroundings.complete:
+            if surroundings.complete and not (trace.saw_lazy_arrays or statics.lazy_arrays):
                 self._traces[key] = trace
             if len(self._traces) > _MOST_TRACES:
                 self._traces.popitem(last=False)
-            return trace
+            taken = lazy if len(trace.jaxpr.in_avals) > len(specs) else []
+            return trace, [_argument(x, f"closure[{i}]")[0] for i, x in enumerate(taken)]
+
+    def _either_trace(
+        self, static: dict[Any, Any], settings: dict[int, Any], layout: Any, specs: tuple, lazy: list[Array]
+    ) -> _Trace:
+        """Closed-over lazy arrays stay as they are if they can: the function may ask for their values."""
+        if lazy:
+            with contextlib.suppress(TypeError, MemoryBudgetError):
+                return self._new_trace(static, settings, layout, specs, [])
+        return self._new_trace(static, settings, layout, specs, lazy)
 
     def _new_trace(
-        self, static: dict[Any, Any], settings: dict[int, Any], layout: Any, specs: tuple
+        self, static: dict[Any, Any], settings: dict[int, Any], layout: Any, specs: tuple, lazy: list[Array]
     ) -> _Trace:
         returned = []
 
         # A new function each time, or JAX would answer from its own cache.
-        def flat(*arrays: jax.Array) -> list[Any]:
+        def flat(arrays: Sequence[jax.Array], captured: Sequence[jax.Array]) -> list[Any]:
             args, kwargs = layout.unflatten(_merged(arrays, settings))
             named = {name: x for name, x in static.items() if isinstance(name, str)}
-            result = self.function(*(static.get(i, x) for i, x in enumerate(args)), **kwargs, **named)
+            tracers = dict(zip(map(id, lazy), captured, strict=True))
+            function = with_replaced(self.function, tracers) if lazy else self.function
+            saw_lazy_arrays = bool(Snapshot(function).lazy_arrays)
+            try:
+                result = function(*(static.get(i, x) for i, x in enumerate(args)), **kwargs, **named)
+            except TypeError as error:
+                if saw_lazy_arrays:
+                    cause = "The function closes over an ooc.Array in a place where it cannot be traced."
+                    error.add_note(f"{cause} {_AS_ARGUMENTS}")
+                raise
             leaves, structure = flatten(result)
             _check_settings(leaves)
             refuse_hidden_arrays(structure, jax.core.Tracer, "The function's result")
-            returned.append((structure, _settings_among(leaves)))
+            returned.append((structure, _settings_among(leaves), saw_lazy_arrays))
             return [leaf.value for leaf in leaves if not leaf.is_setting]
 
         note_trace()
@@ -247,11 +282,11 @@ class _Traces:
             # On a GPU, JAX's own default is TF32, which would reach the equations that run whole.
             exact = jax_precision("highest", *backends())
             with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or exact):
-                jaxpr = jax.make_jaxpr(flat)(*specs)
+                jaxpr = jax.make_jaxpr(flat)(specs, list(map(_spec, lazy)))
         finally:
             _tracing.reset(token)
-        ((structure, passed),) = returned
-        return _Trace(jaxpr, structure, Snapshot((static, settings)), passed)
+        ((structure, passed, saw_lazy_arrays),) = returned
+        return _Trace(jaxpr, structure, Snapshot((static, settings)), passed, saw_lazy_arrays)
 
 
 def _settings_among(leaves: Sequence[Leaf]) -> dict[int, Any]:
@@ -294,15 +329,21 @@ def _check_static(static: dict[Any, Any]) -> None:
             )
 
 
-def _argument(leaf: Any, place: tuple) -> tuple[Node, jax.ShapeDtypeStruct]:
+def _named(place: tuple) -> str:
+    return ("args", "kwargs")[place[0].idx] + tree_util.keystr(place[1:])
+
+
+def _spec(x: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), weak_type=x._weak)
+
+
+def _argument(leaf: Any, where: str) -> tuple[Node, jax.ShapeDtypeStruct]:
     """The node for one leaf of the arguments, and what JAX is told about it."""
-    where = ("args", "kwargs")[place[0].idx] + tree_util.keystr(place[1:])
     if isinstance(leaf, jax.Array | int | float | complex):
         aval = jax.typeof(leaf)
         spec = jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    elif isinstance(leaf, Array):
+        spec, leaf = _spec(leaf), leaf._node
     else:
-        node = leaf._node if isinstance(leaf, Array) else as_node(leaf)
-        weak = isinstance(leaf, Array) and leaf._weak
-        spec = jax.ShapeDtypeStruct(node.shape, jax.dtypes.canonicalize_dtype(node.dtype), weak_type=weak)
-        leaf = node if isinstance(leaf, Array) else leaf
+        spec = _spec(Array(as_node(leaf)))
     return opaque(value_node(leaf, spec, f"the argument {where}"), where), spec

@@ -108,6 +108,8 @@ OTHERS = {
         WEIGHTS,
     ),
     "categorical": (lambda x: random.categorical(key(), x), ROWS),
+    # Elements are named several times or not at all, and some positions are out of range.
+    "scatter-apply": (lambda x, i: x.ravel().at[i[:40] * 3000 - 9].apply(lambda v: 2 * v + 1), ROWS, LABELS),
     "while under vmap": (vmap(lambda x: newton_root(1 + x * x)), LONG),
     "lax.map": (lambda x: lax.map(lambda row: row @ row, x), ROWS),
     "solve": (lambda a: jnp.linalg.solve(a, a.mT), MATRICES),

@@ -114,6 +114,9 @@ class Model:
     def apply(self, x):
         return x * self.scale
 
+    def __call__(self, x):
+        return x - self.scale
+
 
 def test_leaves_that_are_no_arrays_pass_through():
     traces, model, axes = [], Model(2.0), {0}
@@ -194,12 +197,54 @@ def test_a_lazy_result_keeps_the_small_arrays_that_it_was_given():
     np.testing.assert_array_equal(lazy, 2 * X)
 
 
+def closing_over(w, jit):
+    def scaled(x, scale=w):
+        return x * scale
+
+    return {
+        "operator": lambda x: w * x,
+        "function": lambda x: jnp.dot(x, w.T),
+        "result": lambda x: w,
+        "index": lambda x: w[x.argmax() % 3],
+        "default": scaled,
+        "partial": functools.partial(jnp.subtract, w),
+        "attribute": Model(w).__call__,
+        "container": (lambda held: lambda x: x * held[0][1] + held[0]["w"])([{1: 2 * w, "w": w}]),
+        "jitted": jax.grad(jit(lambda x: jnp.sin(x * w).sum())),
+        "jitted by JAX": jax.vmap(jax.jit(lambda row: w @ row)),
+        "loop": lambda x: lax.fori_loop(0, 3, lambda i, x: x + w[i], x),
+    }
+
+
+@pytest.mark.parametrize("way", closing_over(X, jax.jit))
+def test_a_closed_over_lazy_array_is_traced(way):
+    found = ooc.jit(closing_over(ooc.asarray(X + 1), ooc.jit)[way])(X)
+    expected = jax.jit(closing_over(jnp.asarray(X + 1), jax.jit)[way])(X)
+    np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_a_closed_over_lazy_array_may_change_without_a_new_trace(monkeypatch):
+    traces, counts, shift = [], [], ooc.asarray(X)
+    f = ooc.jit(lambda x: traces.append(x.shape) or x * SCALE + shift)
+    for step in range(3):
+        monkeypatch.setitem(globals(), "SCALE", ooc.asarray(X + step))
+        np.testing.assert_array_equal(f(X), X * (X + step) + X * 2**step)
+        shift *= 2
+        counts.append(len(traces))
+    assert counts[0] == counts[-1]
+    shift = ooc.ones(4, np.int32)
+    np.testing.assert_array_equal(f(X), X * (X + 2) + 1)
+
+
 @pytest.mark.parametrize("options", [{}, {"device_memory": "1MB"}])
 def test_a_closed_over_lazy_array_is_refused_or_current(options):
     w = ooc.asarray(X.copy())
-    for f in (lambda x: x * w, lambda x: jnp.dot(x, w.T), lambda x: w):
-        with pytest.raises(TypeError, match=r"closes over an ooc\.Array.*as an argument"):
-            ooc.jit(f)(X)
+
+    class Weights:
+        value = w
+
+    with pytest.raises(TypeError, match=r"closes over an ooc\.Array.*as an argument"):
+        ooc.jit(lambda x: x * Weights.value)(X)
     converted = ooc.jit(lambda x: x * np.asarray(w))
     with ooc.config(**options):
         converted(X)

@@ -79,3 +79,15 @@ def test_the_budget_that_a_refusal_names_is_enough_for_more_than_four_mebibytes(
         lazy.compute(memory="4MB")
     (enough,) = re.findall(r'Pass memory="(.*?)"', str(caught.value))
     assert lazy.compute(memory=enough) == pytest.approx(abs(np.fft.rfft(x)).max(), rel=1e-4)
+
+
+def test_more_keys_than_fit_are_returned_as_their_data():
+    def keys():
+        return jax.random.split(jax.random.key(0), MEMORY // 4)
+
+    with ooc.config(memory=MEMORY):
+        with pytest.raises(ooc.MemoryBudgetError, match=r"typed PRNG keys.*jax\.random\.key_data"):
+            ooc.jit(keys)()
+        data = ooc.jit(lambda: jax.random.key_data(keys()))()
+        found = ooc.jit(lambda data: jax.random.bits(jax.random.wrap_key_data(data)[-1]))(data).compute()
+    assert found == jax.random.bits(keys()[-1])

@@ -148,6 +148,7 @@ def test_equinox_finds_the_parameters_of_a_restored_model(dtype, tmp_path):
     with pytest.raises(TypeError, match=r"ooc\.Array"):
         eqx.filter_grad(lambda layers: layers(jnp.ones(3)).sum())(restored[0])
     assert_same(ooc.jit(restored[0])(np.ones(3, "f4")), model[0](jnp.ones(3)))
+    assert_same(ooc.jit(jax.vmap(restored[0]))(np.ones((2, 3), "f4")), jax.vmap(model[0])(jnp.ones((2, 3))))
 
 
 def test_an_array_that_nnx_takes_for_static_is_not_lost(tmp_path):
