@@ -25,6 +25,8 @@ class Layout:
     stored: bool = True
     # Whether a chunk that can be read in part is still read whole once in each job, for its checksum.
     checked: bool = False
+    # About how many bytes of metadata each call of `read` takes in.
+    metadata_bytes: int = 0
 
 
 @dataclass(frozen=True)

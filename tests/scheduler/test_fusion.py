@@ -43,6 +43,12 @@ def test_reductions_share_one_pass(ab, job, inputs, monkeypatch):
         np.testing.assert_allclose(result, expected, rtol=1e-5)
 
 
+def test_a_thousand_results_share_a_few_passes(tmp_path):
+    x = unwritten(tmp_path / "x", (20_000, 20_000))
+    plan = ooc.explain(*[(x > i).sum() for i in range(1000)], memory="1GB")
+    assert len(plan.stages) <= 10 and plan.bytes_read <= 10 * x.nbytes and not plan.spill_bytes
+
+
 def test_a_reduced_product_is_never_written(ab):
     a, b = ab
     plan = ooc.explain((a @ b).max(1), memory=MEMORY)

@@ -27,6 +27,8 @@ from ooc.errors import CorruptDataError
 
 # A filter takes a chunk as stored and gives a new one, and HDF5 may keep a third between two filters.
 _CHUNKS_WHILE_DECODING = 3
+# Each read opens the file, and walks its headers and a few nodes of the index of chunks.
+_METADATA_BYTES = 6000
 
 
 class ContiguousReader(FlatReader):
@@ -143,7 +145,8 @@ def dataset_layout(dataset: Any, files: Dependencies, name: str, latency: float 
     chunks = checked_shape(dataset.chunks, dataset.dtype.itemsize, name, "chunk shape")
     filtered = dataset.id.get_create_plist().get_nfilters() > 0
     size = math.prod(chunks) * dataset.dtype.itemsize
-    return Layout(chunks, filtered, _CHUNKS_WHILE_DECODING * size if filtered else 0, latency)
+    workspace = _CHUNKS_WHILE_DECODING * size if filtered else 0
+    return Layout(chunks, filtered, workspace, latency, metadata_bytes=_METADATA_BYTES)
 
 
 def read_dataset(dataset: Any, box: Box, out: np.ndarray, name: str) -> None:

@@ -62,6 +62,10 @@ class Blob(ABC):
         self.read_into(0, buffer)
         return buffer
 
+    def stamp(self) -> tuple | None:
+        """Changes when the file is written or replaced. None if it would take a request to tell."""
+        return None
+
     def verify(self) -> None:  # noqa: B027
         """Check the checksum of the whole file, if its container keeps one."""
 
@@ -86,6 +90,10 @@ class LocalBlob(Blob):
     @property
     def size(self) -> int:
         return optional_calls.length(self.fd)
+
+    def stamp(self) -> tuple:
+        status = os.fstat(self.fd)
+        return self.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def read_some(self, offset: int, out: np.ndarray) -> int:
         view = _bytes_of(out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from dataclasses import dataclass, replace
@@ -17,8 +18,8 @@ from ooc.blocks.io.strided import reads_through_gaps
 from ooc.blocks.reader import Layout
 from ooc.graph import Concat, Gather, Node, Reshape, Slice, Source, View
 from ooc.scheduler.rates import Rates
-from ooc.scheduler.reading.fetch import SHORT_RUN, grid
-from ooc.scheduler.reading.selecting import longest_gap
+from ooc.scheduler.reading.fetch import SHORT_RUN, grid, run_unit, strides
+from ooc.scheduler.reading.selecting import SMALL_BUFFER, buffer_bytes, gap_bytes, longest_gap
 from ooc.scheduler.reading.spacing import known_spacing
 from ooc.work import Work
 
@@ -26,6 +27,9 @@ from ooc.work import Work
 _BYTES_PER_POSITION = 56
 # The pattern in which tiles cut chunks is worked out for this many of either, which stand for the rest.
 _MOST_PIECES = 1024
+_STARTS_TRIED = 8
+# Up to this many parts of a concatenation are each priced, since a thin one may cost as much as a thick one.
+_FEW_PARTS = 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,7 @@ class Profile:
     shape: Shape
     itemsize: int
     grid: Shape
+    strides: Shape
     details: tuple
     operands: tuple[Profile, ...] = ()
     remote: bool = False
@@ -75,15 +80,15 @@ class _Span(NamedTuple):
 
 
 def profile(node: Node) -> Profile:
-    head = type(node), node.shape, node.dtype.itemsize, grid(node)
+    head = type(node), node.shape, node.dtype.itemsize, grid(node), strides(node)
     if isinstance(node, Source):
         layout = node.reader.layout
         per_byte = node.reader.packing.per_byte if node.reader.packing else 1
         return Profile(*head, (layout, per_byte), (), layout.latency > 0, layout.workspace)
     operands: tuple[Node, ...] = node.operands
     if isinstance(node, Concat):
-        operands, shares = _typical_parts(node)
-        details: tuple = node.axis, shares
+        operands, shares, offsets = _typical_parts(node)
+        details: tuple = node.axis, shares, offsets
     elif isinstance(node, Gather):
         details = node.axis, known_spacing(operands[1])
     else:
@@ -92,8 +97,12 @@ def profile(node: Node) -> Profile:
     return Profile(*head, details, inner, any(p.remote for p in inner), max(p.workspace for p in inner))
 
 
-def _typical_parts(node: Concat) -> tuple[tuple[Node, ...], tuple[float, ...]]:
-    """A few parts that stand for all, each with its share of the joined axis."""
+def _typical_parts(node: Concat) -> tuple[tuple[Node, ...], tuple[float, ...], Shape]:
+    """A few parts that stand for all, each with its share of the joined axis and a typical offset on it."""
+    lengths = [part.shape[node.axis] for part in node.operands]
+    if len(lengths) <= _FEW_PARTS and all(lengths):
+        offsets = tuple(itertools.accumulate(lengths[:-1], initial=0))
+        return node.operands, tuple(n / sum(lengths) for n in lengths), offsets
     layouts = {part: [reader.layout for reader in graph.readers([part])] for part in node.operands}
     shares: dict[Node, float] = {}
     for stored in (True, False):
@@ -102,7 +111,7 @@ def _typical_parts(node: Concat) -> tuple[tuple[Node, ...], tuple[float, ...]]:
             shares[max(alike, key=lambda part: part.size)] = share
     # The part with the largest chunks decides the memory.
     shares.setdefault(max(layouts, key=lambda part: max(x.workspace for x in layouts[part])), 0)
-    return tuple(shares), tuple(shares.values())
+    return tuple(shares), tuple(shares.values()), tuple(part.shape[node.axis] for part in shares)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -150,9 +159,10 @@ def _cost(rates: Rates, x: Profile, spans: list[_Span]) -> Cost:
         return values.plus(positions).plus(Cost(0, 0, 2 * tile_bytes + _BYTES_PER_POSITION * span.tile))
     if x.kind is Concat:
         costs = []
-        for part, share in zip(x.operands, x.details[1], strict=True):
+        for part, share, offset in zip(x.operands, *x.details[1:], strict=True):
             total = min(span.total, max(int(part.shape[axis] / span.step), 1))
-            start = 0 if span.start == 0 and (total % span.tile == 0 or span.tile % total == 0) else None
+            in_step = offset % span.tile == 0 or offset % total == 0 == span.tile % total
+            start = 0 if span.start == 0 and in_step else None
             own = _Span(total, min(span.tile, total), span.step, start, span.scattered)
             cost = _cost(rates, part, [*spans[:axis], own, *spans[axis + 1 :]])
             costs.append(cost.times(share * span.total / total))
@@ -184,30 +194,106 @@ def _reshape_cost(rates: Rates, x: Profile, spans: list[_Span], tile_bytes: int)
     regrouped, new = spans[axis : axis + produced], x.shape[axis : axis + produced]
     old = inner.shape[axis : axis + consumed]
     total, tile = math.prod(s.total for s in regrouped), math.prod(s.tile for s in regrouped)
-    run = 1
+    # A tile is runs of consecutive elements, which span the axes from `last` on.
+    run, last = 1, produced
     for i in reversed(range(produced)):
         if regrouped[i].step != 1:
             break
-        run *= regrouped[i].tile
+        run, last = run * regrouped[i].tile, i
         if regrouped[i].tile != new[i]:
             break
     by_positions = run < tile and (run == 1 or tile_bytes // x.itemsize * run // tile < SHORT_RUN)
-    if by_positions and consumed == 1:
+    before, after = spans[:axis], spans[axis + produced :]
+    if by_positions:
         reach = 1 + sum((s.tile - 1) * s.step * math.prod(new[i + 1 :]) for i, s in enumerate(regrouped))
-        source, share = [_Span(total, tile, max(reach / tile, 1.01), None)], 1.0
+        flat = _Span(total, tile, max(reach / tile, 1.01), None)
+        if consumed == 1:
+            cost = _cost(rates, inner, [*before, flat, *after])
+        else:
+            # A ragged tile meets as many chunks as a full one.
+            padded = tile * math.prod(ceil_div(s.total, s.tile) for s in regrouped)
+            points = regrouped[0] if produced == 1 else flat._replace(total=padded, scattered=True)
+            cost = _points_cost(rates, inner, before, points, after, tile_bytes)
     else:
-        source, left = [], run
+        decoded = any(layout.indivisible for layout in _layouts(inner))
+        unit = run_unit(old, inner.strides[axis : axis + consumed], decoded, run)
+        in_step = total == math.prod(new) and run % unit == 0 == math.prod(new[last:]) % unit
+        widened = run if in_step or unit == 1 else (round(run / unit) + 1) * unit
+        source: list[_Span] = []
+        left = widened
         for size in reversed(old):
-            aligned = left <= 1 or size % left == 0 or left % size == 0
-            source.insert(0, _Span(size, max(min(left, size), 1), 1, 0 if aligned else None))
+            aligned = left <= 1 or (widened == run and (size % left == 0 or left % size == 0))
+            length = max(min(left, size), 1)
+            source.insert(0, _Span(size, length, 1, 0 if aligned or length == size else None))
             left //= size
-        share = total / math.prod(old)
-    cost = _cost(rates, inner, [*spans[:axis], *source, *spans[axis + produced :]]).times(share)
+        share = total / math.prod(old) * min(widened, math.prod(old)) / run
+        cost = _cost(rates, inner, [*before, *source, *after]).times(share)
+        if widened > run:
+            cost = cost.plus(Cost(0, 0, tile_bytes // tile * min(run + 2 * unit, math.prod(old))))
     if by_positions:
         tiles = math.prod(s.total for s in spans) / (tile_bytes / x.itemsize)
         locating = rates.seconds(Work(located_elements=tiles * tile))
         cost = cost.plus(Cost(locating, 0, 2 * tile_bytes + (_BYTES_PER_POSITION + 24 * consumed) * tile))
     return cost.plus(Cost(0, 0, tile_bytes))
+
+
+def _points_cost(
+    rates: Rates, x: Profile, before: list[_Span], points: _Span, after: list[_Span], tile_bytes: int
+) -> Cost:
+    """Of `points` in the flattened axes between `before` and `after`, as a share of reading all chunks."""
+    own = slice(len(before), len(x.shape) - len(after))
+    shape, steps, layouts = x.shape[own], x.strides[own], _layouts(x)
+    chunk = tuple(map(min, x.grid[own], shape))
+    whole = _cost(rates, x, [*before, *map(_Span, shape, chunk), *after])
+    # A band is the chunks that share their place along the first axis, and is one stretch of the flat order.
+    band, reach = chunk[0] * math.prod(shape[1:]), 1 + (points.tile - 1) * points.step
+    bands = min(1 + (reach - 1) / band, ceil_div(shape[0], chunk[0]), points.tile)
+    met = min(bands * _chunks_in_band(shape, chunk, points, points.tile / bands), points.tile)
+    visits, size = points.total / points.tile * met, math.prod(chunk)
+    chunks_read, room = visits / math.prod(map(ceil_div, shape, chunk)), max(tile_bytes, SMALL_BUFFER)
+    if any(layout.indivisible for layout in layouts):
+        workspace = whole.workspace + max(tile_bytes, math.prod(map(min, x.grid, x.shape)) * x.itemsize)
+        return whole.times(chunks_read)._replace(workspace=workspace)
+    # In a chunk that is stored in another order, even a short stretch of the flat order lies all over it.
+    region = size * (min(reach / bands / band, 1) if list(steps) == sorted(steps, reverse=True) else 1)
+    inside = points._replace(total=points.tile, step=max(region * met / points.tile, 1))
+    boxes, length = (n / met for n in _boxes(inside, met, size, gap_bytes(x.remote) // max(min(steps), 1)))
+    cost, checked = whole.times(chunks_read * length / size), whole.checked_bytes * min(chunks_read, 1)
+    # The first box of each chunk is taken from the pass that checks it.
+    first = min(length / boxes / size, room / 2 / (size * x.itemsize), 1)
+    boxes *= visits * math.prod(ceil_div(s.total, s.tile) for s in (*before, *after))
+    waiting = boxes * max(layout.latency for layout in layouts) / rates.remote_requests
+    return Cost(
+        seconds=cost.seconds + rates.seconds(Work(chunk_reads=boxes)) + waiting,
+        stored_bytes=cost.stored_bytes + boxes * max(layout.metadata_bytes for layout in layouts),
+        # A buffer of `SMALL_BUFFER` is always allowed.
+        workspace=x.workspace + 2 * room * (room > SMALL_BUFFER),
+        checked_bytes=checked,
+        checking_bytes=checked * (1 - first),
+    )
+
+
+def _layouts(x: Profile) -> list[Layout]:
+    operands = x.operands[:1] if x.kind is Gather else x.operands
+    return [x.details[0]] if x.kind is Source else [layout for part in operands for layout in _layouts(part)]
+
+
+def _chunks_in_band(shape: Shape, chunk: Shape, points: _Span, count: float) -> float:
+    """How many chunks of one band `count` consecutive points fall in."""
+    chunks = math.prod(map(ceil_div, shape[1:], chunk[1:]))
+    at_random = chunks * (1 - (1 - 1 / chunks) ** count)
+    if points.scattered or chunks == 1:
+        return at_random
+    # Even steps can keep to a few chunks, as those of a diagonal do. How many depends on where they start.
+    ranks = np.arange(math.ceil(min(count, _MOST_PIECES)))
+    if count > _MOST_PIECES:
+        ranks = np.random.default_rng(0).integers(count, size=_MOST_PIECES)
+    firsts = np.linspace(0, max(points.total / count - 1, 0), _STARTS_TRIED).round() * count
+    places = np.add.outer(firsts.astype(np.int64), ranks) * round(points.step) % math.prod(shape[1:])
+    lines = tuple(map(operator.floordiv, np.unravel_index(places, shape[1:]), chunk[1:]))
+    owners = np.ravel_multi_index(lines, tuple(map(ceil_div, shape[1:], chunk[1:])))
+    met = 1 + np.count_nonzero(np.diff(np.sort(owners))) / _STARTS_TRIED
+    return met if met <= _MOST_PIECES / 2 else max(met, at_random)
 
 
 def _overlaps(span: _Span, chunk: int, size: int) -> tuple[float, float]:
@@ -223,9 +309,19 @@ def _overlaps(span: _Span, chunk: int, size: int) -> tuple[float, float]:
     return met, met * size / chunks
 
 
+def _shared(span: _Span, chunk: int) -> float:
+    """How often a tile meets a chunk if positions fall at random, when even a few may share one."""
+    if not span.scattered:
+        return math.inf
+    chunks = 1 + span.tile * span.step / chunk
+    return ceil_div(span.total, span.tile) * chunks * (1 - (1 - 1 / chunks) ** span.tile)
+
+
 def _boxes(span: _Span, pieces: float, chunk: int, gap: int) -> tuple[float, float]:
     """How many boxes cover one axis, if gaps up to `gap` are read through, and their length in all."""
-    between, apart = max(span.total - pieces, 0), min(span.step, chunk * pieces / span.total) - 1
+    # Positions that fall at random leave a gap at both ends of a chunk.
+    widest = chunk / (span.total / pieces + span.scattered)
+    between, apart = max(span.total - pieces, 0), min(span.step, widest) - 1
     if apart <= 0:
         return pieces, min(span.total, chunk * pieces)
     if not span.scattered:
@@ -246,7 +342,7 @@ def _source_cost(rates: Rates, layout: Layout, shape: Shape, itemsize: int, span
     boxes = [
         (count, span.total)
         if span.step == 1
-        else _boxes(span, count, chunk, longest_gap(layout, i, itemsize))
+        else _boxes(span, min(count, _shared(span, chunk)), chunk, longest_gap(layout, i, itemsize))
         for i, (span, chunk, (count, _)) in enumerate(zip(spans, layout.chunk, overlaps, strict=True))
     ]
     calls, covered = math.prod(n for n, _ in boxes), math.prod(length for _, length in boxes) * itemsize
@@ -276,7 +372,9 @@ def _source_cost(rates: Rates, layout: Layout, shape: Shape, itemsize: int, span
             met = math.prod(map(_chunks_met, spans, layout.chunk, shape))
             checked = met * math.prod(layout.chunk) * itemsize
             # The first box of each chunk is taken from the pass that checks it.
-            checking = max(checked - covered * min(met / calls, 1), 0)
+            first = min(covered / calls, buffer_bytes(layout, tile_bytes) / 2 if listed else math.inf)
+            checking = max(checked - first * min(met, calls), 0)
+        covered += calls * layout.metadata_bytes if listed else 0
     # Readers may stage a strided piece in a buffer of the tile's size.
     plain = runs <= 1 and calls == math.prod(ceil_div(s.total, s.tile) for s in spans)
     workspace += layout.workspace + (0 if plain else tile_bytes)
@@ -295,7 +393,10 @@ def _with_gaps(layout: Layout, itemsize: int, spans: list[_Span], sides: list[fl
     """
     stride, max_gap = itemsize, (RemoteBlob if layout.latency else Blob).max_gap
     for axis in range(len(spans) - 1, 0, -1):
-        span, chunk, rows = spans[axis], layout.chunk[axis], math.prod(sides[:axis])
+        # Most bytes are in tiles of the full size, which are larger than the average one.
+        fuller = math.prod(ceil_div(s.total, s.tile) * s.tile / s.total for s in spans[:axis])
+        span, chunk = spans[axis], layout.chunk[axis]
+        rows = min(math.prod(sides[:axis]) * fuller, math.prod(layout.chunk[:axis]))
         if span.step == 1:
             start, total = span.start or 0, min(span.total, _MOST_PIECES * min(span.tile, chunk))
             starts = np.union1d(range(0, total, span.tile), range(-start % chunk or chunk, total, chunk))

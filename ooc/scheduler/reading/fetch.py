@@ -8,10 +8,20 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ooc import graph
-from ooc.blocks.boxes import Shape
-from ooc.blocks.memory import CheckedIotaReader
+from ooc.blocks.boxes import Shape, ceil_div
+from ooc.blocks.io.strided import c_strides
+from ooc.blocks.memory import CheckedIotaReader, MemoryReader
 from ooc.graph import Concat, Gather, Node, Reshape, Slice, Source, View
-from ooc.scheduler.reading.selecting import SMALL_BUFFER, Index, along, as_array, is_run, read_selection
+from ooc.scheduler.reading.points import boxes_round
+from ooc.scheduler.reading.selecting import (
+    SMALL_BUFFER,
+    Index,
+    along,
+    as_array,
+    gap_bytes,
+    is_run,
+    read_selection,
+)
 
 # Shorter runs of a reshape are located by their positions, all at once.
 SHORT_RUN = 2048
@@ -59,6 +69,18 @@ def grid(node: Node) -> Shape:
     if isinstance(node, Reshape):
         regrouped = node.shape[node.axis : node.axis + node.produced]
         return (*inner[: node.axis], *regrouped, *inner[node.axis + node.consumed :])
+    return inner
+
+
+def strides(node: Node) -> Shape:
+    """For each axis, about how many bytes lie between neighbours where they are stored."""
+    if isinstance(node, Source | Reshape):
+        return c_strides(grid(node), node.dtype.itemsize)
+    inner = strides(node.operands[0])
+    if isinstance(node, Slice):
+        return tuple(stride * abs(r.step) for stride, r in zip(inner, node.ranges, strict=True))
+    if isinstance(node, View):
+        return tuple(inner[node.axes.index(a)] if a in node.axes else 0 for a in range(node.ndim))
     return inner
 
 
@@ -144,14 +166,17 @@ def _from_reshape(node: Reshape, index: Sequence[Index], out: np.ndarray) -> Non
         starts = np.add.outer(starts, as_array(regrouped[i]) * math.prod(new[i + 1 :])).ravel()
 
     if len(starts) == 1 or (length > 1 and out.size // len(starts) >= SHORT_RUN):
-        done = 0
-        for start in starts.tolist():
-            for box in _boxes_of_run(start, start + length, old):
-                shape = tuple(map(len, box))
-                piece = flat[along(axis, slice(done, done := done + math.prod(shape)))]
-                fetch(
-                    x, [*before, *box, *after], piece.reshape((*out.shape[:axis], *shape, *out.shape[stop:]))
-                )
+        decoded = any(reader.layout.indivisible for reader in graph.readers([x]))
+        unit = run_unit(old, strides(x)[axis : axis + node.consumed], decoded, length)
+        for i, start in enumerate(starts.tolist()):
+            piece = flat[along(axis, slice(i * length, (i + 1) * length))]
+            low, high = start // unit * unit, ceil_div(start + length, unit) * unit
+            if high - low == length:
+                _from_run(x, before, range(low, high), after, piece)
+            else:
+                wider = np.empty((*out.shape[:axis], high - low, *out.shape[stop:]), out.dtype)
+                _from_run(x, before, range(low, high), after, wider)
+                piece[...] = wider[along(axis, slice(start - low, start - low + length))]
     else:
         positions = np.add.outer(starts, np.arange(length)).ravel()
         if len(old) == 1:
@@ -160,6 +185,26 @@ def _from_reshape(node: Reshape, index: Sequence[Index], out: np.ndarray) -> Non
             _from_points(x, before, np.unravel_index(positions, old), after, flat)
     if is_copy:
         out[...] = flat.reshape(out.shape)
+
+
+def run_unit(shape: Shape, steps: Shape, decoded: bool, length: int) -> int:
+    """A run of `length` elements of `shape`, in C order, is widened to whole multiples of this.
+
+    A part of a row at either end would be a box of its own. That costs as much as all the whole rows if it
+    decodes their chunks again, or if the rows are stored as columns.
+    """
+    if not decoded and list(steps) == sorted(steps, reverse=True):
+        return 1
+    return next(n for axis in range(len(shape) + 1) if (n := math.prod(shape[axis + 1 :])) <= length)
+
+
+def _from_run(x: Node, before: Sequence[Index], run: range, after: Sequence[Index], out: np.ndarray) -> None:
+    """Read consecutive elements of the flattened axes between `before` and `after`."""
+    axis, done = len(before), 0
+    for box in _boxes_of_run(run.start, run.stop, x.shape[axis : x.ndim - len(after)]):
+        shape = tuple(map(len, box))
+        piece = out[along(axis, slice(done, done := done + math.prod(shape)))]
+        fetch(x, [*before, *box, *after], piece.reshape((*out.shape[:axis], *shape, *out.shape[axis + 1 :])))
 
 
 def _boxes_of_run(start: int, stop: int, shape: Shape) -> Iterator[list[range]]:
@@ -181,19 +226,18 @@ def _boxes_of_run(start: int, stop: int, shape: Shape) -> Iterator[list[range]]:
 def _from_points(
     x: Node, before: Sequence[Index], points: Sequence[np.ndarray], after: Sequence[Index], out: np.ndarray
 ) -> None:
-    """Read scattered points, as small grids that hold them and stay within one chunk."""
-    axis, count = len(before), len(points[0])
-    chunks = grid(x)[axis : axis + len(points)]
-    owner = np.zeros(count, np.int64)
-    for line, chunk, size in zip(points, chunks, x.shape[axis:], strict=False):
-        owner = owner * (size // chunk + 1) + line // chunk
-    batches = [members[np.argsort(points[0][members], kind="stable")] for members in _groups(owner)]
-    while batches:
-        members = batches.pop()
-        distinct = [np.unique(line[members], return_inverse=True) for line in points]
-        if math.prod(len(values) for values, _ in distinct) > max(count, SMALL_BUFFER * count // out.nbytes):
-            batches += np.array_split(members, 2)
-            continue
-        block = fetched(x, [*before, *(values for values, _ in distinct), *after])
-        key: tuple = (*[slice(None)] * axis, *(inverse for _, inverse in distinct))
+    """Read scattered points of the axes between `before` and `after`."""
+    if isinstance(x, Source) and isinstance(x.reader, MemoryReader) and not before and not after:
+        out[...] = x.reader.array[tuple(points)]
+        return
+    axis, layouts = len(before), [reader.layout for reader in graph.readers([x])]
+    own, chunk = slice(axis, axis + len(points)), grid(x)
+    room, gap = max(out.nbytes, SMALL_BUFFER), float(gap_bytes(any(layout.latency for layout in layouts)))
+    if any(layout.indivisible for layout in layouts):
+        room, gap = max(room, math.prod(chunk) * x.dtype.itemsize), math.inf
+    most = max(room * len(points[0]) // out.nbytes, 1)
+    for members, box in boxes_round(points, chunk[own], strides(x)[own], gap, most):
+        block = fetched(x, [*before, *box, *after])
+        inside = (line[members] - side.start for line, side in zip(points, box, strict=True))
+        key: tuple = (*[slice(None)] * axis, *inside)
         out[along(axis, members)] = block[key]

@@ -38,10 +38,14 @@ def is_run(positions: Index) -> bool:
     return isinstance(positions, range) and (positions.step == 1 or len(positions) == 1)
 
 
+def gap_bytes(remote: bool) -> int:
+    return _REMOTE_GAP_BYTES if remote else _GAP_BYTES
+
+
 def longest_gap(layout: Layout, axis: int, itemsize: int) -> int:
     """How many unwanted positions in a row along `axis` are read through."""
     stride = math.prod(layout.chunk[axis + 1 :]) * itemsize
-    return (_REMOTE_GAP_BYTES if layout.latency else _GAP_BYTES) // stride
+    return gap_bytes(layout.latency > 0) // stride
 
 
 def buffer_bytes(layout: Layout, selected: int) -> int:

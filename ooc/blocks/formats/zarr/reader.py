@@ -85,6 +85,8 @@ class ZarrReader(Reader):
         # Pages of a bitmap of the chunks whose checksum has passed.
         self._checked: dict[int, bytearray] = {}
         self._turns: dict[int, threading.Lock] = {}
+        # Stands for the time between two calls of `check`.
+        self._job = object()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_checked": {}, "_turns": {}}
@@ -104,7 +106,7 @@ class ZarrReader(Reader):
             raise
 
     def check(self) -> None:
-        self._checked, self._turns = {}, {}
+        self._checked, self._turns, self._job = {}, {}, object()
         if self._version is None:
             return
         try:
@@ -184,7 +186,7 @@ class ZarrReader(Reader):
         with contextlib.ExitStack() as stack:
             try:
                 blob = stack.enter_context(file.open())
-                extents = spec.sharding.read_index(blob)
+                extents = spec.sharding.kept_index(blob, self._job)
             except FileNotFoundError:
                 chunks = (in_array(inner) for inner, _, _ in chunks_in(box, spec.chunks))
                 self._absent(f"Shard {file.name}", chunks, out)

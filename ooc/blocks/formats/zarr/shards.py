@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,10 @@ CODEC = "sharding_indexed"
 ABSENT = 2**64 - 1
 _MAX_CHUNKS = 2**24
 _INDEX_DTYPE = np.dtype(np.uint64)
+# An index can be far longer than what a read wants of its shard, so the process keeps a few, oldest first.
+_KEPT_INDEXES, _KEPT_BYTES = 256, 2**23
+_kept: dict[Hashable, np.ndarray] = {}
+_keeping = threading.Lock()
 
 
 def sharding_settings(chunks: Shape, codecs: list[Any]) -> dict[str, Any]:
@@ -54,7 +59,20 @@ class Sharding:
             raise CorruptDataError(f"Shard {blob.name} is truncated: it is shorter than its index.")
         data = np.empty(codec.max_stored, np.uint8)
         blob.read_into(0 if self.index_first else blob.size - len(data), data)
-        return codec.decode(data, f"The index of shard {blob.name}").transpose(np.argsort(codec.order))
+        index = codec.decode(data, f"The index of shard {blob.name}")
+        return index.transpose(np.argsort(codec.order).tolist())
+
+    def kept_index(self, blob: Blob, job: Hashable) -> np.ndarray:
+        """As `read_index`, but without reading if `job` has lately met the same file, unchanged."""
+        if (stamp := blob.stamp()) is None or self.index.nbytes > _KEPT_BYTES:
+            return self.read_index(blob)
+        if (index := _kept.get(key := (job, stamp))) is None:
+            index = self.read_index(blob)
+            with _keeping:
+                _kept[key] = index
+                while len(_kept) > _KEPT_INDEXES or sum(x.nbytes for x in _kept.values()) > _KEPT_BYTES:
+                    del _kept[next(iter(_kept))]
+        return index
 
     def encode(self, values: np.ndarray, encode: Callable[[np.ndarray], Iterator[Any]]) -> Iterator[Any]:
         """The bytes of a shard with `sharding_settings`. Chunks beyond the edge of `values` are left out."""
