@@ -84,9 +84,13 @@ def planned_and_read(selected, expected):
     options = resolve({"memory": expected.nbytes + 3_000_000})
     # Not `compute`, which would read a small selection without a plan.
     plan, sink = plan_in_memory([selected._node], options), MemorySink(expected.shape, expected.dtype)
-    with process_reads() as read:
-        run(plan, [sink], options)
-    np.testing.assert_array_equal(sink.array, expected)
+    # A first run may also read modules that load on first use.
+    for _ in range(2):
+        with process_reads() as read:
+            run(plan, [sink], options)
+        np.testing.assert_array_equal(sink.array, expected)
+        if read() <= plan.bytes_read + OTHER_BYTES:
+            break
     return plan.bytes_read, read()
 
 

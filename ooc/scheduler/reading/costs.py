@@ -46,6 +46,8 @@ class Profile:
     remote: bool = False
     # The largest `Layout.workspace` under it.
     workspace: int = 0
+    # All parts of a short concatenation, whose `operands` are only the typical ones.
+    parts: tuple[Profile, ...] = ()
 
 
 class Cost(NamedTuple):
@@ -86,23 +88,24 @@ def profile(node: Node) -> Profile:
         per_byte = node.reader.packing.per_byte if node.reader.packing else 1
         return Profile(*head, (layout, per_byte), (), layout.latency > 0, layout.workspace)
     operands: tuple[Node, ...] = node.operands
+    parts: tuple[Profile, ...] = ()
     if isinstance(node, Concat):
-        operands, shares, offsets = _typical_parts(node)
-        details: tuple = node.axis, shares, offsets
+        operands, shares = _typical_parts(node)
+        details: tuple = node.axis, shares
+        # Through nested concatenations, the parts to price would multiply at each level.
+        if len(node.operands) <= _FEW_PARTS and not any(type(x) is Concat for x in graph.walk(node.operands)):
+            parts = tuple(profile(part) for part in node.operands if part.size)
     elif isinstance(node, Gather):
         details = node.axis, known_spacing(operands[1])
     else:
         details = node.parameters()[2:]
     inner = tuple(map(profile, operands))
-    return Profile(*head, details, inner, any(p.remote for p in inner), max(p.workspace for p in inner))
+    remote, workspace = any(p.remote for p in inner), max(p.workspace for p in inner)
+    return Profile(*head, details, inner, remote, workspace, parts)
 
 
-def _typical_parts(node: Concat) -> tuple[tuple[Node, ...], tuple[float, ...], Shape]:
-    """A few parts that stand for all, each with its share of the joined axis and a typical offset on it."""
-    lengths = [part.shape[node.axis] for part in node.operands]
-    if len(lengths) <= _FEW_PARTS and all(lengths):
-        offsets = tuple(itertools.accumulate(lengths[:-1], initial=0))
-        return node.operands, tuple(n / sum(lengths) for n in lengths), offsets
+def _typical_parts(node: Concat) -> tuple[tuple[Node, ...], tuple[float, ...]]:
+    """A few parts that stand for all, each with its share of the joined axis."""
     layouts = {part: [reader.layout for reader in graph.readers([part])] for part in node.operands}
     shares: dict[Node, float] = {}
     for stored in (True, False):
@@ -111,7 +114,7 @@ def _typical_parts(node: Concat) -> tuple[tuple[Node, ...], tuple[float, ...], S
             shares[max(alike, key=lambda part: part.size)] = share
     # The part with the largest chunks decides the memory.
     shares.setdefault(max(layouts, key=lambda part: max(x.workspace for x in layouts[part])), 0)
-    return tuple(shares), tuple(shares.values()), tuple(part.shape[node.axis] for part in shares)
+    return tuple(shares), tuple(shares.values())
 
 
 @functools.lru_cache(maxsize=1024)
@@ -158,8 +161,13 @@ def _cost(rates: Rates, x: Profile, spans: list[_Span]) -> Cost:
         positions = _repeated(_cost(rates, x.operands[1], [span]), repeats)
         return values.plus(positions).plus(Cost(0, 0, 2 * tile_bytes + _BYTES_PER_POSITION * span.tile))
     if x.kind is Concat:
-        costs = []
-        for part, share, offset in zip(x.operands, *x.details[1:], strict=True):
+        costs, parts = [], x.parts or x.operands
+        # Typical parts lie side by side with others like them.
+        offsets = lengths = [part.shape[axis] for part in parts]
+        shares = x.details[1]
+        if x.parts:
+            shares, offsets = [n / x.shape[axis] for n in lengths], [0, *itertools.accumulate(lengths[:-1])]
+        for part, share, offset in zip(parts, shares, offsets, strict=True):
             total = min(span.total, max(int(part.shape[axis] / span.step), 1))
             in_step = offset % span.tile == 0 or offset % total == 0 == span.tile % total
             start = 0 if span.start == 0 and in_step else None

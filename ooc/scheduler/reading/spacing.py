@@ -17,7 +17,7 @@ def known_spacing(positions: Node) -> float | None:
     """How far the positions move for each one, on average. None if they are scattered or not at hand."""
     steps = range(positions.size)
     if isinstance(positions, Slice):
-        positions, steps = positions.operands[0], positions.ranges[0]
+        steps, positions = positions.ranges[0], positions.operands[0]
     if not isinstance(positions, Source):
         return None
     reader = positions.reader
