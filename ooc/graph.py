@@ -118,6 +118,19 @@ class Slice(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Extend(Node):
+    """Consecutive positions along one axis, some of them beyond its ends: a roll or a pad.
+
+    Planning moves it down like a slice, and then turns it into a `Concat`.
+    """
+
+    axis: int
+    positions: range
+    # Whether the axis repeats beyond its ends. If not, the values there do not matter.
+    wraps: bool
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Gather(Node):
     """`take` along one axis. The second operand is a vector of positions; reading checks their bounds."""
 
@@ -253,6 +266,28 @@ def subrange(outer: range, inner: range) -> range:
     return range(start, start + len(inner) * step, step)
 
 
+def extended(x: Node, axis: int, positions: range, wraps: bool) -> Node:
+    """`x` at `positions`, which have step 1 and may lie beyond the ends of `axis`. See `Extend`."""
+    size, shape = x.shape[axis], _resized(x, axis, len(positions))
+    if wraps and not _is_within(positions, size):
+        # As near to the array as can be, so that a roll by -1 and one by 1 are seen to be neighbours.
+        start = positions.start % size
+        start -= size * (start + len(positions) > size and 2 * start + len(positions) > 2 * size)
+        positions = range(start, start + len(positions))
+    if _is_within(positions, size):
+        return sliced(x, [positions if i == axis else range(n) for i, n in enumerate(x.shape)])
+    inner, axes = unview(x)
+    if axis not in axes:
+        return view(inner, axes, shape)
+    if isinstance(x, View):
+        return view(extended(inner, axes.index(axis), positions, wraps), axes, shape)
+    return Extend((x,), shape, x.dtype, axis, positions, wraps)
+
+
+def _is_within(positions: range, size: int) -> bool:
+    return positions.start >= 0 and positions.stop <= size
+
+
 def gather(x: Node, positions: Node, axis: int) -> Node:
     """`take` with a vector of integer positions, lazy or not. Negative ones count from the end."""
     shape = (*x.shape[:axis], positions.size, *x.shape[axis + 1 :])
@@ -328,7 +363,7 @@ def regroup(x: Node, axis: int, consumed: int, sizes: Sequence[int]) -> Node:
 
 
 # The nodes that only move the elements of their first operand.
-MOVES = (View, Slice, Gather, Reshape)
+MOVES = (View, Slice, Extend, Gather, Reshape)
 
 
 def moved(move: Node, x: Node) -> Node:
@@ -337,6 +372,8 @@ def moved(move: Node, x: Node) -> Node:
         return view(x, move.axes, move.shape)
     if isinstance(move, Slice):
         return sliced(x, move.ranges)
+    if isinstance(move, Extend):
+        return extended(x, move.axis, move.positions, move.wraps)
     if isinstance(move, Gather):
         return gather(x, move.operands[1], move.axis)
     assert isinstance(move, Reshape)

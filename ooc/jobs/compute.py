@@ -16,7 +16,7 @@ from ooc.blocks.reader import Reader
 from ooc.blocks.sink import Sink
 from ooc.blocks.workspaces.scratch import Scratch
 from ooc.errors import MemoryBudgetError
-from ooc.graph import Apply, Node, Source
+from ooc.graph import Apply, Extend, Node, Source
 from ooc.jobs.deferred import ready, rehearsed
 from ooc.options import Options
 from ooc.scheduler.caching import with_cache
@@ -151,7 +151,7 @@ def _needs_no_kernel(node: Node, options: Options) -> bool:
     stack, visits = [node], 0
     while stack:
         x, visits = stack.pop(), visits + 1
-        if isinstance(x, Apply) or visits > _DIRECT_NODES:
+        if isinstance(x, Apply | Extend) or visits > _DIRECT_NODES:
             return False
         stack.extend(x.operands)
     source = profile(node)

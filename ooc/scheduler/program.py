@@ -49,6 +49,10 @@ class Load:
         abutting = tuple(Window(window.step, window.step) for window in self.windows)
         return self._as_stored(extents(self.labels, tile, abutting))
 
+    def halos(self, tile: Shape) -> Shape:
+        """How many positions each tile shares with the next, along each axis."""
+        return tuple(max(a - b, 0) for a, b in zip(self.tile_shape(tile), self.strides(tile), strict=True))
+
     def _as_stored(self, shape: Shape) -> Shape:
         return (*shape[:-1], -(-shape[-1] // self.per_byte)) if self.packed else shape
 

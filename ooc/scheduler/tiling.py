@@ -20,6 +20,8 @@ class Tiling:
     # For each load, phase by phase: how many tiles are kept for later steps, on the device and on the host.
     kept: tuple[int, ...]
     host_kept: tuple[int, ...]
+    # For each load, the bytes for chunks that its overlapping tiles share. See `reading/chunk_cache.py`.
+    cached: tuple[int, ...]
     # How many more tiles of each load are read ahead, and of each result written behind.
     depth: int
     # The threads that do so.

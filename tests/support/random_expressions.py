@@ -140,8 +140,56 @@ class Program:
         name = self.pick(["concatenate", "stack"])
         return lambda xp, x, y: getattr(xp, name)([x, y, x], axis=axis), self.partner(x.shape)
 
+    def shifts(self, x):
+        """The sum of slices that differ a little in where they start."""
+        sides = []
+        for n in x.shape:
+            step, halo = self.pick([1, 1, 1, 2, -1]), min(self.pick([0, 1, 2, 3]), n - 1)
+            sides.append([(slice(i, n - halo + i), step) for i in range(halo + 1)])
+        terms = [tuple(zip(*map(self.pick, sides), strict=True)) for _ in range(self.pick([2, 3, 5]))]
+        keys = [(box, tuple(slice(None, None, step) for step in steps)) for box, steps in terms]
+        return [lambda xp, x: sum(x[box][steps] * (i + 1) for i, (box, steps) in enumerate(keys))]
+
+    def rolls(self, x):
+        moves = [(self.pick([-2, -1, 1, 2, 7]), int(self.rng.integers(x.ndim))) for _ in range(3)]
+        return [
+            self.pick(
+                [
+                    lambda xp, x: sum(xp.roll(x, *move) for move in moves) - 2 * x,
+                    lambda xp, x: xp.roll(xp.roll(x, *moves[0]), *moves[1]) - xp.roll(x, *moves[2]),
+                    lambda xp, x: xp.roll(x, *moves[0]),
+                ]
+            )
+        ]
+
+    def pad(self, x):
+        """A stencil that keeps its shape."""
+        mode = self.pick(["constant", "edge", "reflect", "wrap"])
+        widths = self.rng.integers(0, 3, (x.ndim, 2)).tolist()
+        keys = [
+            tuple(slice(i := self.pick(range(sum(w) + 1)), i + n) for n, w in zip(x.shape, widths, strict=True))
+            for _ in range(3)
+        ]
+        return [lambda xp, x: sum(xp.pad(x, widths, mode)[key] for key in keys) - 2 * x]
+
+    def relax(self, x):
+        """A stencil that is assigned to the inside of the array."""
+        inside = tuple(slice(1, -1) if n > 2 else slice(None) for n in x.shape)
+        keys = [
+            tuple(self.pick([slice(2, None), slice(-2), side]) if side.start else side for side in inside)
+            for _ in range(2)
+        ]
+
+        def relaxed(xp, x):
+            result = x.copy()
+            result[inside] = x[keys[0]] - 2 * x[keys[1]]
+            return result
+
+        return [relaxed]
+
 
 _NEED_AXES = [
     *("product", "product", "gram", "reduce", "reduce", "centre", "along"),
     *("transpose", "cut", "take", "reshape", "diagonal", "join"),
+    *("shifts", "rolls", "pad", "relax"),
 ]

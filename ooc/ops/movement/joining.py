@@ -2,11 +2,15 @@
 
 A `Concat` node joins arrays while they are read, so a part that is computed has to be made, and
 perhaps spilled, beforehand. Elementwise work can come after the join instead.
+
+One array between gaps, or joined to its own ends, is an `Extend`. That leaves the expression under it as it
+is, so that the planner can tell that rolls and pads of one value are neighbours.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -25,7 +29,10 @@ Piece = Node | int
 _MOST_EXPRESSIONS = 4
 # Bounds the work of one join, so that building an expression stays linear in its operations.
 _MOST_KERNELS = 64
-_MOVES = (graph.View, graph.Slice, graph.Gather, graph.Reshape)
+# Moving a join below a stencil would read its array once for each point, which costs more than a spill.
+_MOST_JOINS = 3
+# A roll has two parts, and an array that is padded with its own ends has three.
+_MOST_TURNS = 3
 
 
 class _Recipe(NamedTuple):
@@ -51,6 +58,8 @@ class _Joiner:
         self.axis = axis
         self.kernels_left = kernels_left
         self.done: dict[tuple, Node] = {}
+        # How many different joins each array has been the longest part of.
+        self.joins: Counter[Node] = Counter()
 
     def length(self, piece: Piece) -> int:
         return piece.shape[self.axis] if isinstance(piece, Node) else piece
@@ -75,7 +84,13 @@ class _Joiner:
         inner, places = unviewed = graph.unview(parts[0])
         if self.axis not in places and all(graph.unview(part) == unviewed for part in parts):
             return graph.view(cast(inner, dtype), places, shape)
+        if (extension := self._extension(pieces, parts)) is not None:
+            return cast(extension, dtype)
         if self.kernels_left is not None:
+            base = graph.unmove(max(parts, key=self.length))[0]
+            self.joins[base] += base.size > 1
+            if self.joins[base] > _MOST_JOINS:
+                raise _TooLong
             calls = {part: _call(part) for part in parts}
             kinds = {call and (call.kernel, call.types) for call in calls.values()}
             if len(kinds) == 1 and None not in kinds:
@@ -90,6 +105,40 @@ class _Joiner:
             p if isinstance(p, Node) else graph.broadcast(zero, self.resized(any_part, p)) for p in pieces
         ]
         return graph.concat(filled, self.axis, dtype)
+
+    def _extension(self, pieces: tuple[Piece, ...], parts: list[Node]) -> Node | None:
+        """The pieces as one array that goes on beyond its ends, if that is what they are."""
+        length = sum(map(self.length, pieces))
+        if len(parts) == 1:
+            before = sum(map(self.length, pieces[: pieces.index(parts[0])]))
+            return graph.extended(parts[0], self.axis, range(-before, length - before), wraps=False)
+        if len(parts) < len(pieces) or len(parts) > _MOST_TURNS or not (found := self._sliced_from(parts)):
+            return None
+        whole, start = found
+        position = start
+        for part in parts:
+            stop = position + self.length(part)
+            taken = [range(position, stop) if i == self.axis else range(n) for i, n in enumerate(whole.shape)]
+            if stop > self.length(whole) or graph.sliced(whole, taken) != part:
+                return None
+            position = stop % self.length(whole)
+        return graph.extended(whole, self.axis, range(start, start + length), wraps=True)
+
+    def _sliced_from(self, parts: list[Node]) -> tuple[Node, int] | None:
+        """A guess at the least array that all parts are slices of, and where the first starts in it."""
+        longest, places = graph.unview(max(parts, key=self.length))
+        base, ranges = _unsliced(longest)
+        slices = [_unsliced(graph.unview(part)[0]) for part in parts]
+        if self.axis not in places or any(x != base for x, _ in slices):
+            return None
+        axis = places.index(self.axis)
+        step, taken = ranges[axis].step, [own[axis] for _, own in slices]
+        ends = sorted((end for positions in taken for end in (positions[0], positions[-1])), reverse=step < 0)
+        span = range(ends[0], ends[-1] + (1 if step > 0 else -1), step)
+        if taken[0][0] not in span:
+            return None
+        whole = graph.sliced(base, [*ranges[:axis], span, *ranges[axis + 1 :]])
+        return graph.view(whole, places, self.resized(parts[0], len(span))), span.index(taken[0][0])
 
     def _one_kernel(self, pieces: tuple[Piece, ...], calls: dict, dtype: np.dtype) -> Node:
         if not self.kernels_left:
@@ -115,6 +164,10 @@ class _Joiner:
         return result
 
 
+def _unsliced(x: Node) -> tuple[Node, Sequence[range]]:
+    return (x.operands[0], x.ranges) if isinstance(x, graph.Slice) else (x, [range(n) for n in x.shape])
+
+
 def within(shape: tuple[int, ...], axis: int, positions: range) -> Node:
     """Whether each element's position along `axis` is among `positions`, which ascend."""
     position = graph.iota(shape, axis)
@@ -131,7 +184,7 @@ def within(shape: tuple[int, ...], axis: int, positions: range) -> Node:
 def _call(x: Node) -> _Recipe | None:
     """`x` as an elementwise kernel on operands of its own shape, if it is one."""
     moves: list[Node] = []
-    while isinstance(x, _MOVES) and len(moves) < 8:
+    while isinstance(x, graph.MOVES) and len(moves) < 8:
         if isinstance(x, graph.View) and x.size > x.operands[0].size:
             return None
         moves.append(x)
@@ -140,16 +193,5 @@ def _call(x: Node) -> _Recipe | None:
         return None
     operands = tuple(graph.view(o, axes, x.shape) for o, axes in zip(x.operands, x.labels, strict=True))
     for move in reversed(moves):
-        operands = tuple(_repeated(move, operand) for operand in operands)
+        operands = tuple(graph.moved(move, operand) for operand in operands)
     return _Recipe(x.kernel, tuple(operand.dtype for operand in operands), operands)
-
-
-def _repeated(move: Node, x: Node) -> Node:
-    """`x` moved in the way that `move` moves its operand."""
-    if isinstance(move, graph.View):
-        return graph.view(x, move.axes, move.shape)
-    if isinstance(move, graph.Slice):
-        return graph.sliced(x, move.ranges)
-    if isinstance(move, graph.Gather):
-        return graph.gather(x, move.operands[1], move.axis)
-    return graph.reshape(x, move.shape)

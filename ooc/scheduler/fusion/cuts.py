@@ -25,6 +25,7 @@ from ooc.kernel import Fold, Tile
 from ooc.scheduler.fusion.draft import Draft, Term, draft_of
 from ooc.scheduler.fusion.inlining import inlined
 from ooc.scheduler.fusion.runs import Runs
+from ooc.scheduler.fusion.shifts import Halos, Shift, tile_bytes
 from ooc.scheduler.machine import Machine
 from ooc.work import Work
 
@@ -67,7 +68,7 @@ def fuse(
     """The stages that compute `runs.outputs`, with at least the values in `cut` kept."""
     nodes, needed = runs.nodes, {*cut, *runs.cuts()}
     _cut_what_must_be_read(nodes, needed)
-    cuts, has_totals = _with_long_kernels_cut(nodes, needed), False
+    cuts, has_totals = _with_long_kernels_cut(nodes, needed, machine), False
     for remaining in reversed(range(_MOST_ROUNDS)):
         fusion = _stages(runs, cuts, merge, lane_bytes)
         repeated = _worth_keeping(fusion.drafts, machine) - cuts
@@ -118,9 +119,13 @@ def _cut_what_must_be_read(nodes: list[Node], cuts: set[Node]) -> None:
         paths[node] = 1 + sum(sorted(0 if x in cuts else paths.get(x, 0) for x in operands)[-2:])
 
 
-def _with_long_kernels_cut(nodes: list[Node], given: set[Node]) -> set[Node]:
-    """Cut where a kernel would hold too many operations, at an operand with many under it and few bytes."""
+def _with_long_kernels_cut(nodes: list[Node], given: set[Node], machine: Machine) -> set[Node]:
+    """Cut where a kernel would hold too many operations, at an operand with many under it and few bytes.
+
+    Also cut under a shift whose window, with those below it, would be too wide for the machine's tiles.
+    """
     cuts = set(given)
+    halos = Halos(cuts, tile_bytes(machine))
     # The operations that a kernel ending at each node would hold.
     cones: dict[Node, frozenset[int]] = {}
     last_use = {x: node for node in nodes for viewed in node.operands for x in [graph.unview(viewed)[0]]}
@@ -132,12 +137,18 @@ def _with_long_kernels_cut(nodes: list[Node], given: set[Node]) -> set[Node]:
         if not isinstance(node, Apply):
             continue
         inner = [graph.unview(x)[0] for x in node.operands]
+        is_shift = isinstance(node.kernel, Shift)
+        # Between two steps of a stencil there is one value to keep, and in the middle of one there are several.
+        if is_shift and (halos.too_wide(node) or len(cone(inner[0])) > _MOST_OPERATIONS * 3 // 4):
+            cuts.update(inner)
         while True:
-            members = inlined(node, cone)
+            # A shift only moves an index.
+            members = inlined(node, cone) - {hash(node) if is_shift else None}
             fused = [x for x in inner if x in cones and x not in cuts]
             if len(members) <= _MOST_OPERATIONS or not fused:
                 break
             cuts.add(max(fused, key=lambda x: len(cones[x]) ** 2 / math.sqrt(x.nbytes + 1)))
+        halos.add(node)
         if not isinstance(node.kernel, Fold):
             cones[node] = members
         for x in inner:

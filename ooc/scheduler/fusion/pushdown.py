@@ -1,18 +1,21 @@
 """Move slices, gathers and reshapes from the results of kernels to their operands.
 
 Afterwards they stand on stored arrays, where they only change what is read, or on values that are
-better computed first.
+better computed first. On the way, shifted slices of one value become one selection (`shifts.py`).
 """
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from ooc import graph
-from ooc.graph import Apply, Gather, Node, Reshape, Slice, View
+from ooc.graph import Apply, Extend, Gather, Node, Reshape, Slice, View
 from ooc.kernel import Elementwise
+from ooc.scheduler.fusion.shifts import Shifts, gains_by_shifts
 
 
 class Limits(NamedTuple):
@@ -26,41 +29,50 @@ class Limits(NamedTuple):
     thinness: int
     # Up to this size a value is computed once, in a resident run, unless little of it is selected.
     resident_bytes: int = 0
+    # The size of tile for which shifted slices share a window. With 0 they stay apart.
+    tile_bytes: int = 0
 
 
 LIMITS = Limits(selections=16, moves=12, thinness=200)
+# Each step of a stencil makes the hull of its rolls larger. Past this many times a value, that is made first.
+_LARGEST_HULL = 1.25
 
 
 def push_down(roots: Sequence[Node], limits: Limits | None = None) -> list[Node]:
     limits = limits or LIMITS
     nodes = graph.walk(roots)
-    if not any(isinstance(node, Slice | Gather | Reshape) for node in nodes):
+    if not any(isinstance(node, Slice | Extend | Gather | Reshape) for node in nodes):
         return list(roots)
     uses = Counter(graph.unview(x)[0] for node in nodes for x in node.operands)
-    selections: dict[Node, dict[Node, list[Node]]] = defaultdict(dict)
-    seen: set[Node] = set()
+    # For each value, its selections that are needed as they are, and those that may become shifts.
+    plain: dict[Node, dict[Node, None]] = defaultdict(dict)
+    shiftable: dict[Node, dict[Node, None]] = defaultdict(dict)
+    shifts = Shifts(limits.tile_bytes)
 
-    def select(wanted: Sequence[Node]) -> None:
-        stack = list(wanted)
+    def select(wanted: Sequence[Node], may_shift: bool = False) -> None:
+        stack = [(x, shiftable if may_shift else plain) for x in wanted]
         while stack:
-            selection = graph.unview(stack.pop())[0]
-            if selection not in seen:
-                seen.add(selection)
-                base, moves = graph.unmove(selection)
-                selections[base][selection] = moves
-                stack.extend(move.operands[1] for move in moves if isinstance(move, Gather))
+            viewed, selections = stack.pop()
+            base, moves = graph.unmove(selection := graph.unview(viewed)[0])
+            if selection not in selections[base]:
+                selections[base][selection] = None
+                stack.extend((move.operands[1], plain) for move in moves if isinstance(move, Gather))
 
     select(roots)
     pushed: dict[Node, Node] = {}
     for node in reversed(nodes):
-        if node in selections:
-            new = (
-                _push_all(node, selections.pop(node), uses[node], limits) if isinstance(node, Apply) else None
-            )
-            pushed.update({old: x for old, x in (new or {}).items() if old != x})
-            for call in new.values() if new else [node]:
-                select(graph.unview(call)[0].operands)
-    return _rebuilt(roots, pushed)
+        if node not in plain and node not in shiftable:
+            continue
+        apart = shiftable.pop(node, {})
+        shared = shifts.share(apart) if limits.tile_bytes else list(apart)
+        selections = {x: graph.unmove(x)[1] for x in (*plain.pop(node, ()), *shared)}
+        has_grown = any(x not in apart and x.size > _LARGEST_HULL * node.size for x in shared)
+        new = _push_all(node, selections, uses[node], limits) if isinstance(node, Apply) and not has_grown else None
+        pushed.update({old: x for old, x in (new or {}).items() if old != x})
+        for viewed in new.values() if new else [node]:
+            call = graph.unview(viewed)[0]
+            select(call.operands, gains_by_shifts(call))
+    return _rebuilt(roots, pushed, shifts.kernels)
 
 
 def _push_all(
@@ -115,7 +127,7 @@ def _through_elementwise(node: Apply, moves: list[Node]) -> Node:
 def _through(move: Node, may_repeat: bool) -> Node | None:
     """`move` of a kernel's result, as that kernel on moved operands."""
     node = move.operands[0]
-    if not isinstance(node, Apply):
+    if not isinstance(node, Apply) or isinstance(move, Extend):
         return None
     if isinstance(move, Slice):
         touched = [axis for axis, r in enumerate(move.ranges) if r != range(node.shape[axis])]
@@ -179,15 +191,42 @@ def _is_prefix(positions: range) -> bool:
     return positions.start == 0 and positions.step == 1
 
 
-def _rebuilt(roots: Sequence[Node], pushed: dict[Node, Node]) -> list[Node]:
-    new: dict[Node, Node] = {}
-    for node in graph.walk(roots, lambda n: [pushed[n]] if n in pushed else n.operands):
+def _rebuilt(roots: Sequence[Node], pushed: dict[Node, Node], shifts: dict[Node, Node]) -> list[Node]:
+    def shifted(operand: Node) -> Node:
+        x, axes = graph.unview(operand)
+        return graph.view(shifts[x], axes, operand.shape) if x in shifts else operand
+
+    @functools.cache
+    def made_of(node: Node) -> Sequence[Node]:
         if node in pushed:
-            new[node] = new[pushed[node]]
-        elif (operands := tuple(new[x] for x in node.operands)) == node.operands:
+            return [pushed[node]]
+        return list(map(shifted, node.operands)) if shifts and gains_by_shifts(node) else node.operands
+
+    new: dict[Node, Node] = {}
+    for node in graph.walk(roots, made_of):
+        operands = tuple(new[x] for x in made_of(node))
+        if node in pushed:
+            new[node] = operands[0]
+        elif isinstance(node, Extend):
+            new[node] = _concatenated(node, operands[0])
+        elif operands == node.operands:
             new[node] = node
         elif isinstance(node, View):
             new[node] = graph.moved(node, operands[0])
         else:
             new[node] = node.with_operands(operands)
     return [new[root] for root in roots]
+
+
+def _concatenated(move: Extend, x: Node) -> Node:
+    """What `move` makes of `x`, in a form that can be read."""
+    axis, size, wanted, parts = move.axis, x.shape[move.axis], move.positions, []
+    ends = range((wanted.start // size + 1) * size, wanted.stop, size) if move.wraps else (0, size)
+    edges = [wanted.start, *(end for end in ends if wanted.start < end < wanted.stop), wanted.stop]
+    for start, stop in itertools.pairwise(edges):
+        if move.wraps or 0 <= start < size:
+            parts.append(graph.extended(x, axis, range(start, stop), move.wraps))
+        else:
+            shape = (*x.shape[:axis], stop - start, *x.shape[axis + 1 :])
+            parts.append(graph.broadcast(graph.constant(0, x.dtype), shape))
+    return graph.concat(parts, axis, x.dtype)

@@ -15,6 +15,7 @@ from ooc.blocks.reader import Reader
 from ooc.graph import Node
 from ooc.scheduler.planning.tile_costs import Problem
 from ooc.scheduler.reading.costs import read_cost
+from ooc.scheduler.reading.overlap_costs import is_boxes_of_chunks
 from ooc.scheduler.stage import Stage
 
 
@@ -34,9 +35,11 @@ class ChecksumReads:
             if not readers or node in self._met:
                 continue
             self._met.add(node)
-            cost = read_cost(
-                problem.inputs[load.input], load.tile_shape(stage.tiling.tile), problem.machine.rates
-            )
+            source, tile, rates = problem.inputs[load.input], stage.tiling.tile, problem.machine.rates
+            cost = read_cost(source, load.tile_shape(tile), rates)
+            if load.windows and is_boxes_of_chunks(source):
+                # What overlapping tiles read for checksums is in their own price.
+                cost = cost._replace(checking_bytes=0)
             key = frozenset(reader.token for reader in readers)
             fresh = min(round(cost.checked_bytes), sum(map(_stored_bytes, readers)) - self._checked[key])
             if fresh > 0:

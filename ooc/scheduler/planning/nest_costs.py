@@ -21,11 +21,13 @@ parts along j.
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ooc.blocks.boxes import Shape, ceil_div
 from ooc.scheduler.planning.tile_costs import LoadCost, Problem, TileCosts
 from ooc.scheduler.program import Phase
+from ooc.scheduler.reading.costs import Cost
 from ooc.scheduler.tiling import Tiling
 from ooc.work import Work
 
@@ -232,12 +234,19 @@ class Nest:
         loads, rates = self.costs.loads, self.problem.machine.rates
         transfers = self._passes([keep.passes for keep in kept])
         reads = self._passes([min(a.passes, b.passes) for a, b in zip(kept, host_kept, strict=True)])
-        load_seconds = tuple(load.cost.seconds * n for load, n in zip(loads, reads, strict=True))
+        spare = self.problem.machine.memory - self._memory(kept, host_kept, self._snapshot(options[0]))[0]
+        caches, costs = self._chunk_caches(reads, spare)
+        load_seconds = tuple(cost.seconds * n for cost, n in zip(costs, reads, strict=True))
         crossing = self.separate * sum(
             load.nbytes * load.tiles * n for load, n in zip(loads, transfers, strict=True)
         )
         seconds = self.costs.seconds + sum(load_seconds) + rates.seconds(Work(transferred_bytes=crossing))
         reread = sum(load.cost.stored_bytes * max(n - 1, 0) for load, n in zip(loads, reads, strict=True))
+        reread += sum(
+            max(cost.stored_bytes - load.overlaps.nbytes, 0) * min(n, 1)
+            for load, cost, n in zip(loads, costs, reads, strict=True)
+            if load.overlaps
+        )
         penalty = _REREAD_PENALTY * rates.seconds(Work(read_bytes=reread))
         score, seconds, parts = min(
             (self._in_parts(seconds, penalty, n) for n in options), key=lambda x: x[0]
@@ -251,17 +260,18 @@ class Nest:
             parts=parts,
             kept=tuple(keep.tiles for keep in kept),
             host_kept=tuple(keep.tiles for keep in host_kept),
+            cached=caches,
             depth=self.depth,
             readers=readers,
             writers=writers,
             tasks=self.tasks * parts,
             seconds=seconds,
             score=score,
-            memory=memory,
+            memory=memory + sum(caches),
             device_memory=device_memory,
             load_passes=tuple(reads),
             load_seconds=load_seconds,
-            load_bytes=tuple(round(load.cost.stored_bytes * n) for load, n in zip(loads, reads, strict=True)),
+            load_bytes=tuple(round(cost.stored_bytes * n) for cost, n in zip(costs, reads, strict=True)),
             device_bytes=round(crossing),
         )
 
@@ -284,6 +294,36 @@ class Nest:
                     if keep.passes < to_beat and more <= spare:
                         keeps[i], spare = keep, spare - more
                         break
+
+    def _chunk_caches(self, reads: list[float], spare: int) -> tuple[tuple[int, ...], list[Cost]]:
+        """Spend `spare` bytes on caches for loads with windows. Each load's cache, and its cost with that."""
+        loads = self.costs.loads
+        caches, costs = [0] * len(loads), [load.cost for load in loads]
+        for i, load in enumerate(loads):
+            if load.overlaps and reads[i] == 1:
+                # Each load leaves an equal share for those that follow.
+                room = (spare - sum(caches)) // sum(bool(x.overlaps and not x.is_twin) for x in loads[i:])
+                options = [(0, load.cost), *(x for x in self._caches_for(load) if x[0] <= room)]
+                caches[i], costs[i] = min(options, key=lambda x: self._weighed(x[1]))
+        return tuple(caches), costs
+
+    def _weighed(self, cost: Cost) -> float:
+        reading = self.problem.machine.rates.seconds(Work(read_bytes=cost.stored_bytes))
+        return cost.seconds + _REREAD_PENALTY * reading
+
+    def _caches_for(self, load: LoadCost) -> Iterator[tuple[int, Cost]]:
+        """For each level, the caches with which the loops from there inwards read a chunk only once."""
+        assert load.overlaps
+
+        def tiles_from(level: int) -> Shape:
+            return tuple(1 if x is None else self._live(frozenset([x]), level) for x in load.looped)
+
+        labels = self.order * 2
+        levels = [i for i in range(self._level(0), len(labels)) if self.trips[i] > 1 and labels[i] in load.labels]
+        loops = [(load.looped.index(labels[i]), tiles_from(i + 1)) for i in levels]
+        readers, rates = self._threads()[0], self.problem.machine.rates
+        for first, level in enumerate(levels):
+            yield from load.overlaps.cached(tiles_from(level), loops[first:], readers, rates)
 
     def _in_parts(self, seconds: float, penalty: float, parts: int) -> tuple[float, float, int]:
         """The score and the time with each panel in that many parts, and `parts`."""

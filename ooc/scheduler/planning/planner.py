@@ -20,6 +20,7 @@ from ooc.scheduler.fusion import pushdown
 from ooc.scheduler.fusion.cuts import Fusion, Merge, fuse
 from ooc.scheduler.fusion.draft import Draft
 from ooc.scheduler.fusion.runs import Runs, resident_bytes
+from ooc.scheduler.fusion.shifts import tile_bytes
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination, Output, Plan
 from ooc.scheduler.planning.builder import IN_MEMORY, MOST_IN_MEMORY_TO_COPY, PlanBuilder
@@ -64,8 +65,14 @@ def make_plan(
         try:
             plans.append(planner.best(machine))
         except DoesNotFitError as error:
+            # Wide windows may be what does not fit. Thin ones are the same under any budget, so that the
+            # budget that a refusal names is sure to do.
+            thin = _Planner(nodes, outputs, machine, resumable, thin_windows=True)
+            if thin.nodes != planner.nodes:
+                with suppress(DoesNotFitError):
+                    plans.append(thin.best(machine))
             if not plans:
-                raise refusal(planner.feasible, machine, planner.nodes, outputs, error.draft) from None
+                raise refusal(thin.feasible, machine, thin.nodes, outputs, error.draft) from None
         return min(plans, key=lambda plan: plan.score)
 
     return replayed(nodes, (tuple(outputs), machine, resumable), plan_afresh)
@@ -101,8 +108,10 @@ class _Planner:
         machine: Machine,
         resumable: bool,
         resident: int = 0,
+        thin_windows: bool = False,
     ) -> None:
-        self.limits = pushdown.LIMITS._replace(resident_bytes=resident)
+        tile = 1 if thin_windows else tile_bytes(machine)
+        self.limits = pushdown.LIMITS._replace(resident_bytes=resident, tile_bytes=tile)
         self.nodes, self.outputs, self.resumable = pushdown.push_down(nodes, self.limits), outputs, resumable
         self.runs = Runs(self.nodes, machine, resident)
         self.fusion = fuse(self.runs, machine)
@@ -153,9 +162,9 @@ class _Planner:
                 else:
                     # A run's kernel is no node of the graph, and so cannot be cut.
                     costly = {t.node for d in fusion.drafts if not d.is_run for t in d.costly_terms()}
-                    operands = {
-                        graph.unview(x)[0] for term in error.draft.costly_terms() for x in term.node.operands
-                    }
+                    windowed = [term for term in error.draft.terms if not term.loaded and term.call.windows]
+                    terms = [*error.draft.costly_terms(), *windowed]
+                    operands = {graph.unview(x)[0] for term in terms for x in term.node.operands}
                     more = (costly | {x for x in operands if isinstance(x, Apply)}) - cuts
                     if not more:
                         raise

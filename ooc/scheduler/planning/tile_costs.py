@@ -29,6 +29,7 @@ from ooc.scheduler.program import (
 )
 from ooc.scheduler.reading.costs import Cost, Profile, read_cost
 from ooc.transposing import needs_strips
+from ooc.scheduler.reading.overlap_costs import Overlaps, overlapping
 from ooc.work import Work
 
 # What a step of a fused elementwise chain takes for each element (benchmark: elementwise).
@@ -63,6 +64,10 @@ class LoadCost(NamedTuple):
     family: tuple[int, Shape]
     # Whether an earlier load of its phase always has the very same tile.
     is_twin: bool
+    # The label of each axis that has several tiles.
+    looped: Binding
+    # Set if a cache of chunks could serve its windows.
+    overlaps: Overlaps | None
 
 
 @dataclass(frozen=True)
@@ -102,10 +107,14 @@ def tile_costs(problem: Problem, tile: Shape) -> TileCosts:
             place = load.input, shape, looped, load.windows
             nbytes, lacks = math.prod(shape) * source.itemsize, phase.labels - labels
             tiles = math.prod(counts[label] for label in labels)
-            cost = read_cost(source, shape, rates)
-            if load.windows:
-                cost = _with_overlaps(cost, source.shape, shape, extents(load.labels, counts))
-            loads.append(LoadCost(labels, lacks, tiles, nbytes, cost, place[:2], place in seen))
+            cost, overlaps = (
+                overlapping(source, shape, load.strides(tile), extents(load.labels, counts), rates)
+                if load.windows
+                else (read_cost(source, shape, rates), None)
+            )
+            loads.append(
+                LoadCost(labels, lacks, tiles, nbytes, cost, place[:2], place in seen, looped, overlaps)
+            )
             seen.add(place)
             largest = max(largest, nbytes)
         if phase.is_carry:
@@ -156,12 +165,6 @@ def tile_costs(problem: Problem, tile: Shape) -> TileCosts:
         staging_bytes=staging_bytes,
         crawls=crawls,
     )
-
-
-def _with_overlaps(abutting: Cost, shape: Shape, tile: Shape, counts: Shape) -> Cost:
-    """The cost of `counts` tiles along each axis, from that of the fewer that would cover `shape` once."""
-    share = math.prod(counts) / math.prod(map(ceil_div, shape, tile))
-    return Cost(abutting.seconds * share, abutting.stored_bytes * share, abutting.workspace)
 
 
 def _write_work(destination: Destination, tile: Shape, shape: Shape, itemsize: int) -> Work:

@@ -59,7 +59,9 @@ def grid(node: Node) -> Shape:
     """For each axis, the length that reads should be multiples of."""
     if isinstance(node, Source):
         return node.reader.layout.chunk
-    inner = grid(node.operands[0])
+    # The constants that pad an array say nothing about its chunks.
+    parts = (x for x in node.operands if not isinstance(node, Concat) or graph.unview(x)[0].ndim)
+    inner = grid(next(parts, node.operands[0]))
     if isinstance(node, Slice):
         return tuple(max(chunk // abs(r.step), 1) for chunk, r in zip(inner, node.ranges, strict=True))
     if isinstance(node, View):

@@ -19,6 +19,7 @@ from ooc.graph import Node
 from ooc.kernel import numpy_semantics
 from ooc.scheduler.caching import tiles_key
 from ooc.scheduler.program import Load
+from ooc.scheduler.reading.chunk_cache import close_chunk_cache, with_chunk_cache
 from ooc.scheduler.reading.fetch import fetch
 from ooc.scheduler.reading.views import view_in_memory
 from ooc.scheduler.room import THREADED_BYTES
@@ -110,6 +111,8 @@ class Feed:
     slow: bool
     # What the job's cache has of it.
     held: HeldTiles | None
+    # The bytes of its cache of chunks.
+    chunk_cache: int
     # All of the node's values, if they are in memory.
     values: np.ndarray | None = None
     # Its only tile, if kernels can use that where it lies.
@@ -133,14 +136,14 @@ class Prefetcher:
         self._one_step, self._compiling = math.prod(stage.counts) == 1, False
         separate = workshop.machine.device_memory is not None
         tiling, shelves = stage.tiling, dict[tuple, _Shelf]()
-        keeps = iter(zip(tiling.kept, tiling.host_kept, tiling.load_bytes, strict=True))
+        keeps = iter(zip(tiling.kept, tiling.host_kept, tiling.load_bytes, tiling.cached, strict=True))
         self._feeds: list[list[Feed]] = []
         self._distinct: list[Feed] = []
         for phase in stage.program.phases:
             feeds: dict[tuple, Feed] = {}
             self._feeds.append([])
             for load in phase.loads:
-                shape, (*limits, stored) = load.tile_shape(tiling.tile), next(keeps)
+                shape, (*limits, stored, cached) = load.tile_shape(tiling.tile), next(keeps)
                 looped = tuple(x if x is not None and stage.counts[x] > 1 else None for x in load.labels)
                 if (key := (load.input, shape, looped, load.windows)) not in feeds:
                     tiles = math.prod(stage.counts[x] for x in looped if x is not None)
@@ -153,13 +156,13 @@ class Prefetcher:
                     slow = stored > 0 and _is_slow(node, shape)
                     strides = load.strides(tiling.tile)
                     held = workshop.cached.get(tiles_key(stage, load)) if workshop.cached else None
-                    feeds[key] = Feed(load, node, shape, strides, keepers[0], host, tiles, slow, held)
+                    feeds[key] = Feed(load, node, shape, strides, keepers[0], host, tiles, slow, held, cached)
                 self._feeds[-1].append(feeds[key])
             self._distinct += feeds.values()
 
     def slow_feeds(self) -> list[Feed]:
         """Those whose first tiles are worth reading before the stage begins."""
-        return [feed for feed in dict.fromkeys(self._feeds[0]) if feed.slow]
+        return [feed for feed in dict.fromkeys(self._feeds[0]) if feed.slow and not feed.chunk_cache]
 
     def read_first_tile(self, feed: Feed, bound: Node) -> None:
         keeper, origin, feed.node = feed.host or feed.device, feed.origin((0,) * self._labels), bound
@@ -170,6 +173,9 @@ class Prefetcher:
         self._compiling = compiling
         for feed in self._distinct:
             feed.node = bound.inputs[feed.load.input]
+            if feed.chunk_cache:
+                halos = feed.load.halos(bound.tiling.tile)
+                feed.node = with_chunk_cache(feed.node, halos, feed.chunk_cache, bound.tiling.readers)
             feed.values = None if feed.slow else view_in_memory(feed.node)
             if feed.tiles == 1 and not feed.host and _is_usable_in_place(feed.values, feed.shape):
                 feed.whole = Ready(feed.values)
@@ -184,6 +190,8 @@ class Prefetcher:
         """Give the buffers back. Tiles and shelves refer to each other, and would await the collector."""
         for feed in self._distinct:
             feed.values = feed.whole = None
+            if feed.chunk_cache:
+                close_chunk_cache(feed.node)
             for keeper in filter(None, (feed.device, feed.host)):
                 while keeper.tiles:
                     keeper.tiles.popitem()[1].release()

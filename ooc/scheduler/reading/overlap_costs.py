@@ -1,0 +1,170 @@
+"""Estimate what it costs to read tiles that overlap, with a cache of chunks (`chunk_cache.py`) or without."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ooc.blocks.boxes import Shape, ceil_div
+from ooc.blocks.reader import Layout
+from ooc.graph import Concat, Slice, Source
+from ooc.scheduler.rates import Rates
+from ooc.scheduler.reading.chunk_cache import margin_share
+from ooc.scheduler.reading.costs import Cost, Profile, read_cost
+from ooc.work import Work
+
+# What the cache's records of a chunk take, and how many plain copies of a piece its bookkeeping is worth.
+_BYTES_PER_CHUNK, _PIECES_PER_VISIT = 1024, 3
+
+
+class _Chunks(NamedTuple):
+    """The chunks that lie under one axis of a load."""
+
+    length: int
+    count: float
+    # What they hold in all.
+    elements: float
+    # Where the axis starts in the first of them; None after a pad.
+    start: int | None = 0
+    # Whether each end has a few positions from some other chunk, as a roll has.
+    wraps: bool = False
+
+
+class Overlaps(NamedTuple):
+    """The tiles of a load that only slices and joins stored chunks."""
+
+    layout: Layout
+    itemsize: int
+    chunks: tuple[_Chunks, ...]
+    # Along each axis: how far apart the tiles start, how many positions each shares with the next, how many.
+    strides: Shape
+    halos: Shape
+    counts: Shape
+
+    @property
+    def nbytes(self) -> float:
+        """Of the chunks under the load."""
+        return math.prod(x.elements for x in self.chunks) * self.itemsize
+
+    def uncached(self, plain: Cost, rates: Rates) -> Cost:
+        """`plain`, which takes no account of where the overlaps fall in the chunks, corrected for that."""
+        if self.layout.indivisible:
+            ones = (1,) * len(self.counts)
+            return self._cost(ones, [2] * len(ones), rates)._replace(workspace=plain.workspace)
+        if not self.layout.checked:
+            return plain
+        # A chunk that a tile only reaches into is read once for its checksum, and then for its own tile.
+        sides = zip(self.counts, self.chunks, strict=True)
+        extra = plain.checked_bytes * (1 - math.prod(max(1 - (n - 1) / x.count, 0) for n, x in sides))
+        seconds = plain.seconds + rates.seconds(Work(read_bytes=extra))
+        return Cost(seconds, plain.stored_bytes + extra, plain.workspace)
+
+    def cached(
+        self, region: Shape, loops: Sequence[tuple[int, Shape]], readers: int, rates: Rates
+    ) -> Iterator[tuple[int, Cost]]:
+        """Sizes of cache, each with its cost, that read a chunk once for each `region` of so many tiles.
+
+        `loops` run over a region, outermost first. Each is an axis, and the tiles that one turn covers.
+        """
+        waiting = [self._left_waiting(region, axis, inner) for axis, inner in loops]
+        # Threads work on neighbouring tiles, each of which may leave chunks waiting.
+        axis = loops[-1][0]
+        ahead = min(readers, ceil_div(readers * self.strides[axis], self.chunks[axis].length))
+        margins = 3 * margin_share(self.halos, self.layout.chunk)
+        each = math.prod(self.layout.chunk) * self.itemsize * (1 + margins) + _BYTES_PER_CHUNK
+        least = math.ceil(max(sum(waiting) + ahead * waiting[-1], readers) * each)
+        visits = math.prod(self._met(axis, 1, 0) for axis in range(len(region)))
+        # The chunks of the far end are gone by the time that the outermost loop gets there. Till they go they
+        # take room, and in a tight cache push out others.
+        for size, crowding in ((2 * least, 0), (least, 1))[not any(x.wraps for x in self.chunks) :]:
+            ends = [
+                2 * (axis == loops[0][0] or region[axis] < count) + crowding
+                for axis, count in enumerate(self.counts)
+            ]
+            seconds, stored, *_ = self._cost(region, ends, rates)
+            copying = Work(copied_bytes=stored, copied_pieces=_PIECES_PER_VISIT * visits)
+            yield size, Cost(seconds + rates.seconds(copying), stored, 0)
+
+    def _left_waiting(self, region: Shape, axis: int, inner: Shape) -> int:
+        """How many chunks one turn of a loop along `axis` reads, and leaves partly unused for the next."""
+        waiting = 1 + self.halos[axis] // self.chunks[axis].length
+        for other, (length, count, *_) in enumerate(self.chunks):
+            if other != axis:
+                # Those that stick out along an axis with a loop further out are counted with that loop.
+                reach = 0 if inner[other] < region[other] else self.halos[other] + length - 1
+                waiting *= min(ceil_div(inner[other] * self.strides[other] + reach, length), math.ceil(count))
+        return waiting
+
+    def _met(self, axis: int, tiles: int, ends: int) -> float:
+        """How often a stretch of so many tiles meets a chunk. A wrapped axis meets `ends` more."""
+        (length, count, _, start, wraps), halo = self.chunks[axis], self.halos[axis]
+        stretches, common = ceil_div(self.counts[axis], tiles), math.gcd(tiles * self.strides[axis], length)
+        if halo:
+            # After a pad, the overlap lies on both sides of the border that the stretches would share.
+            twice = 1 + max((halo - 1) / length, common / length * (start is None))
+        else:
+            twice = 1 - common / length * (start is not None and start % common == 0)
+        return min(count + (stretches - 1) * twice, stretches * count) + ends * wraps
+
+    def _cost(self, region: Shape, ends: Sequence[int], rates: Rates) -> Cost:
+        met = list(map(self._met, range(len(region)), region, ends))
+        reads, layout = math.prod(met), self.layout
+        nbytes = reads * math.prod(x.elements / x.count for x in self.chunks) * self.itemsize
+        work = Work(chunk_reads=reads, read_bytes=nbytes, decoded_bytes=nbytes * layout.indivisible)
+        return Cost(rates.seconds(work) + reads * layout.latency / rates.remote_requests, nbytes, 0)
+
+
+def overlapping(
+    x: Profile, tile: Shape, strides: Shape, counts: Shape, rates: Rates
+) -> tuple[Cost, Overlaps | None]:
+    """The cost of reading each tile once with no cache, and their `Overlaps` if a cache could lower it."""
+    halos = tuple(max(side - stride, 0) for side, stride in zip(tile, strides, strict=True))
+    abutting, found = read_cost(x, tile, rates), _chunks_under(x)
+    if found is None:
+        return abutting.times(math.prod(counts) / math.prod(map(ceil_div, x.shape, tile))), None
+    sides = zip(x.shape, tile, strides, counts, strict=True)
+    share = math.prod(1 + (count - 1) * (side - stride) / size for size, side, stride, count in sides)
+    plain = abutting.times(share)._replace(checked_bytes=abutting.checked_bytes)
+    overlaps = Overlaps(found[0], x.itemsize, found[1], strides, halos, counts)
+    return overlaps.uncached(plain, rates), overlaps
+
+
+def is_boxes_of_chunks(x: Profile) -> bool:
+    """Whether `x` only slices and joins stored arrays."""
+    return _chunks_under(x) is not None
+
+
+@functools.lru_cache(maxsize=256)
+def _chunks_under(x: Profile) -> tuple[Layout, tuple[_Chunks, ...]] | None:
+    if x.kind is Source:
+        layout, per_byte = x.details
+        chunks = (_Chunks(n, ceil_div(size, n), size) for n, size in zip(layout.chunk, x.shape, strict=True))
+        return (layout, tuple(chunks)) if layout.stored and per_byte == 1 and 0 not in x.shape else None
+    if x.kind not in (Slice, Concat) or not (found := _chunks_under(part := x.operands[0])):
+        return None
+    layout, inner = found
+    if x.kind is Slice:
+        if any(taken.step != 1 for taken in x.details[0]):
+            return None
+        return layout, tuple(map(_sliced, inner, x.details[0], part.shape))
+    axis, (stored_share, *_) = x.details
+    scale = stored_share * x.shape[axis] / part.shape[axis]
+    length, count, elements, *_ = inner[axis]
+    if scale < 1.5:
+        joined = _Chunks(length, count, elements, None, wraps=scale > 1 + 1e-12)
+    else:
+        joined = _Chunks(length, count * scale, elements * scale, None)
+    return layout, (*inner[:axis], joined, *inner[axis + 1 :])
+
+
+def _sliced(chunks: _Chunks, taken: range, size: int) -> _Chunks:
+    length, count, elements, start, wraps = chunks
+    if len(taken) == size:
+        return chunks
+    if start is None:
+        met = min(1 + (len(taken) - 1) / length, count)
+        return _Chunks(length, met, met * elements / count, None, wraps and 2 * len(taken) > size)
+    low, high = (start + taken.start) // length, ceil_div(start + taken.stop, length)
+    return _Chunks(length, high - low, min(high * length, elements) - low * length, (start + taken.start) % length)
