@@ -32,7 +32,9 @@ def _facts(stage: Stage) -> tuple[str, ...]:
     program, tiling = stage.program, stage.tiling
     calls = [call for phase in program.phases for call in (*phase.stateful, *phase.calls)]
     work = _some(call.kernel.name for call in calls if not call.kernel.fuses)
-    work = (work or ("elementwise" if calls else "copy")) + (", one triangle" if program.mirror else "")
+    work = (work or ("elementwise" if calls else "copy")) + (
+        f", {program.domain.name}" if program.domain.name else ""
+    )
     work += ", after dealing rows to buckets" if stage.dealt_bytes else ""
     labels = [*tiling.order, *(x for x in range(len(program.sizes)) if x not in tiling.order)]
     if len(labels) > _MOST_AXES or any(isinstance(call.kernel, Run) for call in calls):

@@ -15,8 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from ooc.blocks.boxes import Shape
+from ooc.blocks.boxes import Shape, ceil_div
 from ooc.kernel import Kernel, Tile, Window
+from ooc.scheduler.decoding import Decode
+from ooc.scheduler.domain import Domain
 from ooc.scheduler.machine import Machine
 
 Binding = tuple[int | None, ...]
@@ -32,13 +34,14 @@ class Load:
     input: int
     labels: Binding
     dtype: np.dtype
-    # For an input that stays packed until it is on the device, `Packing.values`.
-    packed: tuple[int, ...] | None = None
+    # For an input that stays as it is stored until it is on the device.
+    decode: Decode | None = None
     windows: Windows = ()
 
     @property
-    def per_byte(self) -> int:
-        return 8 // (len(self.packed) - 1).bit_length() if self.packed else 1
+    def density(self) -> Shape:
+        """How many values each element of the input holds, along each axis."""
+        return self.decode.density(len(self.labels)) if self.decode else (1,) * len(self.labels)
 
     def tile_shape(self, tile: Shape) -> Shape:
         """The shape of the host buffer."""
@@ -54,7 +57,7 @@ class Load:
         return tuple(max(a - b, 0) for a, b in zip(self.tile_shape(tile), self.strides(tile), strict=True))
 
     def _as_stored(self, shape: Shape) -> Shape:
-        return (*shape[:-1], -(-shape[-1] // self.per_byte)) if self.packed else shape
+        return tuple(map(ceil_div, shape, self.density)) if self.decode else shape
 
 
 @dataclass(frozen=True)
@@ -128,8 +131,8 @@ class Program:
     sizes: Shape
     # Parents come before their children.
     phases: tuple[Phase, ...]
-    # Two labels that the first phase's folds are symmetric in, so that it runs on one triangle.
-    mirror: tuple[int, int] | None
+    # The tiles that the first phase runs on.
+    domain: Domain
 
     @property
     def parallel(self) -> frozenset[int]:
@@ -160,7 +163,7 @@ class Program:
 
     def keeps_both_triangles(self, phase: Phase) -> bool:
         """Whether `phase` folds a symmetric result further, with a state for each tile and its opposite."""
-        return bool(self.mirror and phase.parent and self.mirror[0] in phase.labels)
+        return bool(phase.parent) and self.domain.spans(phase.labels)
 
     def open_phases(self, split: int) -> list[int]:
         """The phases whose states outlive a part of the label `split`."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -102,10 +101,9 @@ class Stage:
         return self.program.open_phases(self.tiling.order[len(self.program.parallel)])
 
     @property
-    def step_count(self) -> float:
+    def step_count(self) -> int:
         """How often the first phase runs."""
-        mirror = self.program.mirror
-        return math.prod(self.counts) * ((1 + 1 / self.counts[mirror[0]]) / 2 if mirror else 1)
+        return self.program.domain.count(range(len(self.counts)), self.counts)
 
     @functools.cached_property
     def needs(self) -> set[int]:
@@ -136,7 +134,8 @@ class Stage:
             if not phase.is_carry:
                 own = [i for i, label in enumerate(order) if label in phase.labels]
                 for at in self._tiles([order[i] for i in own], [panels[i] for i in own]):
-                    if self.program.keeps_both_triangles(phase) and (other := self.opposite(at)) != at:
+                    other = self.program.domain.opposite(at)
+                    if self.program.keeps_both_triangles(phase) and other != at:
                         yield from self._descend(number, other)
                     yield from self._descend(number, at)
 
@@ -175,25 +174,13 @@ class Stage:
             )
 
     def _nested(self, labels: Sequence[int], ranges: Sequence[range]) -> Iterator[Shape]:
-        """Positions for all labels, the last of `labels` fastest, without the upper triangle of a mirror."""
-        at, mirror = [0] * len(self.counts), self.program.mirror
-        for flat in range(math.prod(map(len, ranges))):
-            for label, positions in zip(reversed(labels), reversed(ranges), strict=True):
-                flat, i = divmod(flat, len(positions))
-                at[label] = positions[i]
-            if not mirror or at[mirror[0]] >= at[mirror[1]]:
-                yield tuple(at)
+        return self.program.domain.positions(labels, ranges, len(self.counts))
 
     def _descend(self, number: int, at: Shape, mirrored: bool = False) -> Iterator[Step]:
-        phases, mirror = self.program.phases, self.program.mirror
-        if mirror and phases[number].parent == 0 and at[mirror[0]] > at[mirror[1]]:
-            yield from self._descend(number, self.opposite(at), True)
+        phases = self.program.phases
+        if phases[number].parent == 0 and not mirrored and (other := self.program.domain.opposite(at)) != at:
+            yield from self._descend(number, other, True)
         yield Step(number, at, mirrored)
         for child in phases[number].children:
             if not phases[child].is_carry and child not in self.open_phases and self.is_complete(child, at):
                 yield from self._descend(child, at)
-
-    def opposite(self, at: Shape) -> Shape:
-        assert self.program.mirror
-        i, j = self.program.mirror
-        return tuple(at[j] if label == i else at[i] if label == j else n for label, n in enumerate(at))

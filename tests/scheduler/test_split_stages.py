@@ -34,7 +34,7 @@ PROGRAMS = {
 def any_tiling(seed, problem):
     """Stands in for the search, and picks one of the nests that it is allowed to."""
     rng, program = np.random.default_rng(seed), problem.program
-    loops, twin = program.phases[0].labels, dict([program.mirror] if program.mirror else [])
+    loops, twin = program.phases[0].labels, dict([program.domain.tied] if program.domain.tied else [])
 
     def for_each_label(low, high):
         drawn = rng.integers(low, high, len(program.sizes))
@@ -91,7 +91,7 @@ def test_a_split_fold_of_symmetric_products_fills_both_triangles(tmp_path, monke
     x = ooc.asarray(T)
     result = (x @ x.mT).max(0)
     (stage,) = ooc.explain(result).stages
-    assert stage.program.mirror
+    assert stage.program.domain.name == "one triangle"
     assert stage.tiling.parts > 1
 
     np.testing.assert_array_equal(result.store(tmp_path / "y.npy").compute(), (T @ T.mT).max(0))

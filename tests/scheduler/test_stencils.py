@@ -91,7 +91,9 @@ def test_the_gradient_of_a_stencil_is_a_stencil(x, tmp_path):
 def test_many_steps_under_a_budget_too_small_for_their_windows(tmp_path, stencil):
     values = whole_numbers((45, 38), "i8")
     result = steps(4, stencil, ooc, stored(tmp_path / "x", values, (8, 8)))
-    assert np.array_equal(result.store(tmp_path / "out", memory="16kB").compute(), steps(4, stencil, np, values))
+    assert np.array_equal(
+        result.store(tmp_path / "out", memory="16kB").compute(), steps(4, stencil, np, values)
+    )
 
 
 @pytest.mark.parametrize(

@@ -167,7 +167,9 @@ class Program:
         mode = self.pick(["constant", "edge", "reflect", "wrap"])
         widths = self.rng.integers(0, 3, (x.ndim, 2)).tolist()
         keys = [
-            tuple(slice(i := self.pick(range(sum(w) + 1)), i + n) for n, w in zip(x.shape, widths, strict=True))
+            tuple(
+                slice(i := self.pick(range(sum(w) + 1)), i + n) for n, w in zip(x.shape, widths, strict=True)
+            )
             for _ in range(3)
         ]
         return [lambda xp, x: sum(xp.pad(x, widths, mode)[key] for key in keys) - 2 * x]

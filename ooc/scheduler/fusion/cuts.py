@@ -74,7 +74,7 @@ def fuse(
         repeated = _worth_keeping(fusion.drafts, machine) - cuts
         if not has_totals and (totals := _running_totals(nodes, fusion.drafts, needed, cuts | repeated)):
             # What they add up may need no cuts of its own any more.
-            cuts, has_totals = _with_long_kernels_cut(nodes, needed | totals), True
+            cuts, has_totals = _with_long_kernels_cut(nodes, needed | totals, machine), True
             continue
         if not repeated:
             return fusion
@@ -138,7 +138,7 @@ def _with_long_kernels_cut(nodes: list[Node], given: set[Node], machine: Machine
             continue
         inner = [graph.unview(x)[0] for x in node.operands]
         is_shift = isinstance(node.kernel, Shift)
-        # Between two steps of a stencil there is one value to keep, and in the middle of one there are several.
+        # Between two steps of a stencil there is one value to keep, and within a step there are several.
         if is_shift and (halos.too_wide(node) or len(cone(inner[0])) > _MOST_OPERATIONS * 3 // 4):
             cuts.update(inner)
         while True:

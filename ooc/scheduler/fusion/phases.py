@@ -16,12 +16,12 @@ from collections.abc import Mapping, Set
 from dataclasses import dataclass, field
 
 from ooc import graph
-from ooc.blocks.boxes import ceil_div
-from ooc.blocks.reader import Packing
-from ooc.graph import Concat, Gather, Node, Slice, Source
+from ooc.graph import Node
 from ooc.kernel import Elementwise, Fold, Scan
+from ooc.scheduler.decoding import undecoded
+from ooc.scheduler.domain import FULL, Domain, Triangle
 from ooc.scheduler.fusion.draft import Draft, Term, rename
-from ooc.scheduler.program import Call, Load, Phase, Program, Ref, Write, windows_at
+from ooc.scheduler.program import Call, Load, Phase, Program, Ref, Write
 
 Path = tuple[frozenset[int], ...]
 
@@ -76,10 +76,8 @@ def into_program(
 
     def load(term: Term) -> Load:
         (node,) = graph.substitute([term.node], known)
-        # A window along the last axis would start in the middle of a byte.
-        raw, packing = (None if windows_at(term.windows, [-1]) else _still_packed(node)) or (node, None)
-        packed = packing.values if packing else None
-        return Load(inputs.setdefault(raw, len(inputs)), term.binding, node.dtype, packed, term.windows)
+        stored, decode = undecoded(node, term.windows)
+        return Load(inputs.setdefault(stored, len(inputs)), term.binding, node.dtype, decode, term.windows)
 
     def call(term: Term, placed: _PhaseTerms) -> Call:
         node, args = term.call, tuple(map(placed.ref, draft.terms[term]))
@@ -110,25 +108,24 @@ def into_program(
             Phase(path[-1], position.get(path[:-1]), loads, stateful, calls, writes, tuple(children))
         )
     phases += carries
-    return Program(tuple(draft.sizes), tuple(phases), _mirror(draft, phases, list(by_path.values()))), tuple(
-        inputs
-    )
+    domain = _domain(draft, phases, list(by_path.values()))
+    return Program(tuple(draft.sizes), tuple(phases), domain), tuple(inputs)
 
 
-def _mirror(draft: Draft, phases: list[Phase], by_path: list[_PhaseTerms]) -> tuple[int, int] | None:
+def _domain(draft: Draft, phases: list[Phase], by_path: list[_PhaseTerms]) -> Domain:
     first = phases[0]
     if first.writes or len(first.children) != 1 or any(phase.is_carry for phase in phases):
-        return None
+        return FULL
     if any(term.windows for term in draft.terms):
-        return None
+        return FULL
     child = first.children[0]
     for i, j in itertools.combinations(sorted(phases[child].labels), 2):
         together = all((i in phase.labels) == (j in phase.labels) for phase in phases)
         if together and all(
             _is_symmetric(draft, fold, {i: j, j: i}) for fold in by_path[child].stateful.values()
         ):
-            return i, j
-    return None
+            return Triangle((i, j))
+    return FULL
 
 
 def _is_symmetric(draft: Draft, fold: Term, swap: Mapping[int, int]) -> bool:
@@ -156,25 +153,3 @@ def _is_symmetric(draft: Draft, fold: Term, swap: Mapping[int, int]) -> bool:
             numbers[term] = forms.setdefault(form, len(forms))
     a, b = draft.terms[fold]
     return swapped[a] == plain[b]
-
-
-def _still_packed(node: Node) -> tuple[Node, Packing] | None:
-    """The packed bytes of `node`, if its moves keep the elements of each byte together."""
-    if isinstance(node, Source):
-        packing = node.reader.packing
-        return (graph.as_stored(packing.raw), packing) if packing else None
-    last = node.ndim - 1
-    if isinstance(node, Concat) and node.axis != last:
-        parts = [_still_packed(x) if x.dtype == node.dtype else None for x in node.operands]
-        raws = [part[0] for part in parts if part and parts[0] and part[1].values == parts[0][1].values]
-        if parts[0] and len(raws) == len(parts):
-            return graph.concat(raws, node.axis, raws[0].dtype), parts[0][1]
-    elif isinstance(node, Slice | Gather) and (inner := _still_packed(node.operands[0])):
-        raw, packing = inner
-        if isinstance(node, Gather):
-            return (graph.moved(node, raw), packing) if node.axis != last else None
-        start, stop, step = node.ranges[last].start, node.ranges[last].stop, node.ranges[last].step
-        if step == 1 and start % packing.per_byte == 0:
-            in_bytes = range(start // packing.per_byte, ceil_div(stop, packing.per_byte))
-            return graph.sliced(raw, [*node.ranges[:last], in_bytes]), packing
-    return None

@@ -67,7 +67,11 @@ def push_down(roots: Sequence[Node], limits: Limits | None = None) -> list[Node]
         shared = shifts.share(apart) if limits.tile_bytes else list(apart)
         selections = {x: graph.unmove(x)[1] for x in (*plain.pop(node, ()), *shared)}
         has_grown = any(x not in apart and x.size > _LARGEST_HULL * node.size for x in shared)
-        new = _push_all(node, selections, uses[node], limits) if isinstance(node, Apply) and not has_grown else None
+        new = (
+            _push_all(node, selections, uses[node], limits)
+            if isinstance(node, Apply) and not has_grown
+            else None
+        )
         pushed.update({old: x for old, x in (new or {}).items() if old != x})
         for viewed in new.values() if new else [node]:
             call = graph.unview(viewed)[0]

@@ -23,8 +23,9 @@ from jax import lax
 
 from ooc import graph
 from ooc.blocks.boxes import Shape
-from ooc.graph import Apply, Concat, Extend, Node, Slice, Source, View
+from ooc.graph import Apply, Concat, Extend, Node, Slice, View
 from ooc.kernel import Elementwise, Fold, Map, Tile, Window
+from ooc.scheduler.decoding import undecoded
 from ooc.scheduler.machine import Machine
 
 # How many times the elements of a tile its windows may cover.
@@ -97,7 +98,7 @@ class Halos:
 
 
 def _overlaps_too_much(halos: Sequence[float], shape: Shape, tile_elements: int) -> bool:
-    """Whether tiles of an array of `shape` would mostly be overlap, with so many more positions on each axis."""
+    """Whether tiles of an array of `shape` would overlap too much, with these halos along its axes."""
     overlap, left = 1.0, float(max(tile_elements, 1))
     for done, (size, halo) in enumerate(sorted(zip(shape, halos, strict=True))):
         # The tile is as near to a cube as the array allows.
@@ -185,8 +186,9 @@ class Shifts:
             halos.append(halo)
         if _overlaps_too_much(halos, shortest, self._tile_bytes // frame.dtype.itemsize):
             return None
-        # A window along the last axis of a packed source would have it unpacked on the host.
-        if isinstance(frame, Source) and frame.reader.packing and len(hull[-1].positions) > shortest[-1]:
+        # Decoding on the host would cost more than the reads that a window saves.
+        windows = [Window(span=len(side.positions) - n + 1) for side, n in zip(hull, shortest, strict=True)]
+        if undecoded(frame)[1] and not undecoded(frame, windows)[1]:
             return None
         return _Neighbours(tuple(hull), shortest, group.members | {member: tuple(sides)})
 
@@ -257,7 +259,7 @@ def _footprint(selection: Node) -> _Footprint:
 
 
 def _covering(first: _Side, second: _Side, size: int) -> _Side | None:
-    """The least side that has the values of both, whose steps have one sign. None if they wrap differently."""
+    """The least side with the values of both, whose steps have one sign. None if they wrap differently."""
     cycle = first.cycle or second.cycle
     for positions, own in (first, second):
         span = _span(positions)
@@ -301,7 +303,9 @@ class _Pad(NamedTuple):
         for (positions, cycle), (box, _), start in zip(sides, self.inner.sides, self.corner, strict=True):
             if cycle or positions.step != 1 or not _lies_in(positions, box):
                 return None
-            found.append(_Side(range(positions.start - box.start + start, positions.stop - box.start + start)))
+            found.append(
+                _Side(range(positions.start - box.start + start, positions.stop - box.start + start))
+            )
         return found
 
 

@@ -19,6 +19,7 @@ import jax
 from ooc import graph
 from ooc.graph import Node
 from ooc.kernel import Fold, Kernel, Scan, Tile, numpy_semantics
+from ooc.scheduler.domain import FULL
 from ooc.scheduler.fusion.cuts import fuse_as_before
 from ooc.scheduler.fusion.pushdown import Limits, push_down
 from ooc.scheduler.fusion.runs import Runs
@@ -56,7 +57,7 @@ def decisions_of(plan: Plan, nodes: Sequence[Node]) -> dict[str, Any]:
             {
                 "merges": stage.merges,
                 "unsplit": stage.unsplit,
-                "one triangle": stage.program.mirror is not None,
+                "one triangle": stage.program.domain != FULL,
                 "loops": [stage.tiling.tile, stage.tiling.panel, stage.tiling.order, stage.tiling.parts],
                 "meaning": _meaning(stage),
             }
@@ -95,7 +96,7 @@ def plan_from(
                 builder.keep_in_memory(result.slot)
         problem, inputs = builder.problem(draft, destinations, unsplit)
         if not stage["one triangle"]:
-            problem = replace(problem, program=replace(problem.program, mirror=None))
+            problem = replace(problem, program=replace(problem.program, domain=FULL))
         tile, panel, order, parts = stage["loops"]
         if not (tiling := tiling_with(problem, tuple(tile), tuple(panel), tuple(order), parts)):
             on_device = (
@@ -132,7 +133,7 @@ def _meaning(stage: Stage) -> str:
         )
         for phase in stage.program.phases
     ]
-    return graph.digest_of(stage.program.sizes, stage.program.mirror, stage.slots, phases).hex()
+    return graph.digest_of(stage.program.sizes, stage.program.domain.tied or None, stage.slots, phases).hex()
 
 
 @functools.lru_cache(maxsize=256)

@@ -72,20 +72,11 @@ class Nest:
         self.separate = problem.machine.device_memory is not None
         program = problem.program
         self.task_loops = len(program.parallel)
-        self.tasks = self._halved(math.prod(self.trips[: self.task_loops]), program.parallel, self.panels)
+        self.tasks = program.domain.count(program.parallel, self.panels)
         self.states = [
             size and size * self._live_states(phase)
             for phase, size in zip(program.phases, costs.state_bytes, strict=True)
         ]
-
-    def _halved(self, count: int, labels: frozenset[int], along: Shape) -> int:
-        """`count` without the panels above the diagonal, if the stage runs on one triangle."""
-        mirror = self.problem.program.mirror
-        return (
-            count // along[mirror[0]] * (along[mirror[0]] + 1) // 2
-            if mirror and mirror[0] in labels
-            else count
-        )
 
     def _first(self, labels: frozenset[int], level: int) -> int:
         """The first loop from `level` inwards that runs over one of `labels`."""
@@ -138,7 +129,7 @@ class Nest:
                     length = length if is_split else tile * self.costs.least_panel[label]
                     is_split = True
                 elements *= min(length, program.sizes[label])
-            total += is_split * elements * write.dtype.itemsize * (2 if program.mirror else 1)
+            total += is_split * elements * write.dtype.itemsize * program.domain.images
         return total
 
     def _returned_bytes(self) -> int:
@@ -154,7 +145,7 @@ class Nest:
                     if x is not None
                 )
                 total += math.prod(sides) * write.dtype.itemsize
-        return 2 * total * (2 if program.mirror else 1)
+        return 2 * total * program.domain.images
 
     def _buffer_bytes(self, load: LoadCost, keep: _Keep) -> int:
         """The tiles that are kept and those read ahead, but no more than will ever be read."""
@@ -319,7 +310,9 @@ class Nest:
             return tuple(1 if x is None else self._live(frozenset([x]), level) for x in load.looped)
 
         labels = self.order * 2
-        levels = [i for i in range(self._level(0), len(labels)) if self.trips[i] > 1 and labels[i] in load.labels]
+        levels = [
+            i for i in range(self._level(0), len(labels)) if self.trips[i] > 1 and labels[i] in load.labels
+        ]
         loops = [(load.looped.index(labels[i]), tiles_from(i + 1)) for i in levels]
         readers, rates = self._threads()[0], self.problem.machine.rates
         for first, level in enumerate(levels):
@@ -345,19 +338,15 @@ class Nest:
             return 1
         # Panels at the edge and on a diagonal are short, so it is the longest task that others wait for.
         longest = math.prod(self.panel[x] / self.costs.counts[x] for x in program.parallel) / parts
-        longest *= 2 if program.mirror and program.mirror[0] in program.parallel and self.tasks > 1 else 1
+        longest *= program.domain.images if program.domain.spans(program.parallel) and self.tasks > 1 else 1
         return min(ceil_div(self.tasks * parts, workers) * longest, (1 + longest * (workers - 1)) / workers)
 
     def _passes(self, passes: list[int]) -> list[float]:
-        """How often each load is read, allowing for twins and for the triangle of a symmetric stage."""
+        """How often each load is read, allowing for twins and for the tiles that the domain leaves out."""
         program, loads = self.problem.program, self.costs.loads
         counts: list[float] = [0 if load.is_twin else n for load, n in zip(loads, passes, strict=True)]
-        if program.mirror:
-            i, j = program.mirror
-            first = loads[: len(program.phases[0].loads)]
-            rows = {load.family for load in first if i in load.labels and j not in load.labels}
-            for n, load in enumerate(first):
-                if counts[n] and (i in load.labels) != (j in load.labels):
-                    # On the diagonal the tiles of the columns are those of the rows.
-                    counts[n] = (counts[n] + 1) / 2 - (j in load.labels and load.family in rows)
+        first = loads[: len(program.phases[0].loads)] if program.domain.tied else ()
+        for n, load in enumerate(first):
+            family = [other.labels for other in first if other.family == load.family]
+            counts[n] = program.domain.passes(counts[n], load.labels, family)
         return counts

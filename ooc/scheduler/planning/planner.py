@@ -16,6 +16,7 @@ from dataclasses import replace
 from ooc import graph
 from ooc.blocks.boxes import Shape
 from ooc.graph import Apply, Gather, Node, Source
+from ooc.scheduler.domain import FULL
 from ooc.scheduler.fusion import pushdown
 from ooc.scheduler.fusion.cuts import Fusion, Merge, fuse
 from ooc.scheduler.fusion.draft import Draft
@@ -238,20 +239,19 @@ def _add_stage(builder: PlanBuilder, draft: Draft, room: int, wanted: dict[Node,
 
 def _tiled(problem: Problem) -> tuple[Problem, Tiling] | None:
     """A symmetric stage's tasks are squares of whole chunks, so oblong chunks may do better without."""
-    problems, mirror = [problem], problem.program.mirror or ()
+    problems, tied = [problem], problem.program.domain.tied
     if any(
-        len({n for label, n in zip(write.labels, destination.chunk or (), strict=False) if label in mirror})
-        > 1
+        len({n for label, n in zip(write.labels, destination.chunk or (), strict=False) if label in tied}) > 1
         for write, destination in problem.writes
     ):
-        problems.append(replace(problem, program=replace(problem.program, mirror=None)))
+        problems.append(replace(problem, program=replace(problem.program, domain=FULL)))
     found = [(p, tiling) for p in problems if (tiling := choose_tiling(p))]
     return min(found, key=lambda pair: pair[1].score, default=None)
 
 
 def _folded_in_one_tile(program: Program, tiling: Tiling) -> set[int]:
     in_one_tile = {label for label, size in enumerate(program.sizes) if tiling.tile[label] == size}
-    if program.mirror and program.mirror[0] not in in_one_tile:
+    if not in_one_tile.issuperset(program.domain.tied):
         return set()
     return {
         label

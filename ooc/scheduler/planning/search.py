@@ -122,14 +122,10 @@ class _Search:
         self.stored_order = [
             x for x in dict.fromkeys([*stored_order, *sorted(phases[0].labels)]) if x in phases[0].labels
         ]
-        self.base_order: tuple[int, ...] = tuple(
+        self.base_order = self.program.domain.ordered(
             sorted(self.stored_order, key=lambda label: -sum(label in phase.labels for phase in phases))  # type: ignore[arg-type]
         )
-        if self.program.mirror:
-            # The shared tiles on the diagonal are found only if the rows come first.
-            i, j = self.program.mirror
-            pair = iter((i, j))
-            self.base_order = tuple(next(pair) if label in (i, j) else label for label in self.base_order)
+        self._tied = self.program.domain.tied_to
         self.tried: dict[Shape, Tiling | None] = {}
         self._grids, self._lengths = functools.cache(self._find_grids), functools.cache(self._find_lengths)
 
@@ -180,10 +176,6 @@ class _Search:
             tile = self._with(tile, label, smaller[label])
         return best
 
-    def _tied(self, label: int) -> tuple[int, ...]:
-        mirror = self.program.mirror
-        return mirror if mirror and label in mirror else (label,)
-
     def _with(self, sizes: Shape, label: int, size: int) -> Shape:
         return tuple(size if i in self._tied(label) else old for i, old in enumerate(sizes))
 
@@ -191,7 +183,7 @@ class _Search:
         """The lengths of the inputs' chunks along `label`, the largest input's first, and the results'."""
         tied, size = self._tied(label), self.program.sizes[label]
         read = [
-            chunk * (load.per_byte if axis == len(load.labels) - 1 else 1)
+            chunk * load.density[axis]
             for load in self.loads
             for axis, chunk in enumerate(self.problem.inputs[load.input].grid)
             if load.labels[axis] in tied
@@ -211,7 +203,12 @@ class _Search:
     def _find_lengths(self, label: int) -> _Lengths:
         size = max(self.program.sizes[label], 1)
         step = math.lcm(
-            *(load.per_byte for load in self.loads if load.packed and load.labels[-1] in self._tied(label))
+            *(
+                n
+                for load in self.loads
+                for x, n in zip(load.labels, load.density, strict=True)
+                if x in self._tied(label)
+            )
         )
 
         def around(chunk: int) -> set[int]:
@@ -286,7 +283,7 @@ class _Search:
         yield from self._resident_results(costs, grown)
         # Or one operand stays while the other streams past it.
         for label in grown:
-            if label in self.program.parallel and not self.program.mirror:
+            if label in self.program.parallel and not self.program.domain.tied:
                 order = (label, *(other for other in self.base_order if other != label))
                 if nest := self._largest(costs, order, least, label, 1, 1):
                     yield nest.priced(1)

@@ -13,6 +13,7 @@ import jax
 
 from ooc.blocks.boxes import Shape, ceil_div
 from ooc.kernel import Elementwise, Fold, Scan, numpy_semantics
+from ooc.scheduler.domain import FULL
 from ooc.scheduler.machine import Machine
 from ooc.scheduler.plan import Destination
 from ooc.scheduler.program import (
@@ -28,8 +29,8 @@ from ooc.scheduler.program import (
     windows_at,
 )
 from ooc.scheduler.reading.costs import Cost, Profile, read_cost
-from ooc.transposing import needs_strips
 from ooc.scheduler.reading.overlap_costs import Overlaps, overlapping
+from ooc.transposing import needs_strips
 from ooc.work import Work
 
 # What a step of a fused elementwise chain takes for each element (benchmark: elementwise).
@@ -120,9 +121,7 @@ def tile_costs(problem: Problem, tile: Shape) -> TileCosts:
         if phase.is_carry:
             continue
         step_seconds, temporaries, largest_here = _kernel(program, phase, tile, machine)
-        steps: float = math.prod(counts[label] for label in phase.labels)
-        if program.mirror and number == 0:
-            steps *= (1 + 1 / counts[program.mirror[0]]) / 2
+        steps = (program.domain if number == 0 else FULL).count(phase.labels, counts)
         if number == 0:
             reading = rates.seconds(Work(read_bytes=sum(load.nbytes for load in loads)))
             crawls = steps > _MOST_TINY_STEPS and step_seconds + reading / 4 < _TINY_STEP_SECONDS
@@ -143,10 +142,10 @@ def tile_costs(problem: Problem, tile: Shape) -> TileCosts:
         for label, chunk in zip(write.labels, destination.chunk or (), strict=False):
             if label is not None and counts[label] > 1:
                 least_panel[label] = math.lcm(least_panel[label], chunk // math.gcd(chunk, tile[label]))
-    if program.mirror:
-        i, j = program.mirror
-        least_panel[i] = least_panel[j] = math.lcm(least_panel[i], least_panel[j])
-    least = tuple(map(min, least_panel, counts))
+    least = tuple(
+        min(math.lcm(*(least_panel[x] for x in program.domain.tied_to(label))), count)
+        for label, count in enumerate(counts)
+    )
     # No kernel runs during the first read and the last write, so half of their time counts once more.
     last_write = written_bytes * any(destination.stored for destination in problem.destinations)
     seconds += (
@@ -213,14 +212,6 @@ def _unpadded_share(fold: Call, program: Program, tile: Shape) -> float:
     return math.prod(size / (ceil_div(size, length) * length) for size, length in sides if size)
 
 
-def _triangle_share(diagonal_share: float, program: Program, tile: Shape) -> float:
-    """The average work of a symmetric stage's tiles, if those on the diagonal take that share of it."""
-    if not program.mirror:
-        return 1
-    count = ceil_div(program.sizes[program.mirror[0]], max(tile[program.mirror[0]], 1))
-    return (count - 1 + 2 * diagonal_share) / (count + 1)
-
-
 def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tuple[float, int, int]:
     """The time of one step, its temporaries, and its largest value."""
 
@@ -239,9 +230,9 @@ def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tu
     spans += map(of_result, phase.stateful)
     uses = Counter(ref[0] for call in (*phase.calls, *folds) for ref in call.args)
     seconds, operations, scratch, shared = 0.0, 0.0, 0, [0]
-    # One copy of each unpacked load, each finished fold, and each operand of a kernel that XLA does not fuse.
+    # One copy of each decoded load, each finished fold, and each operand of a kernel that XLA does not fuse.
     copies = {
-        (i, 0): elements(spans[i]) * load.dtype.itemsize for i, load in enumerate(phase.loads) if load.packed
+        (i, 0): elements(spans[i]) * load.dtype.itemsize for i, load in enumerate(phase.loads) if load.decode
     }
     for i, call in enumerate(phase.stateful, len(phase.loads)):
         copies[i, 0] = elements(spans[i]) * sum(dtype.itemsize for dtype in call.dtypes)
@@ -272,7 +263,8 @@ def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tu
         share = 1.0
         if has_state and isinstance(kernel, Fold):
             share *= _unpadded_share(call, program, tile) if kernel.skips_padding else 1
-            share *= _triangle_share(kernel.diagonal_share(own), program, tile) if phase.parent is None else 1
+            if phase.parent is None:
+                share *= program.domain.work_share(kernel.diagonal_share(own), program.sizes, tile)
         seconds += rates.seconds(kernel.work(own)) * share
         scratch += kernel.scratch(own)
         for i, ref in enumerate(call.args):

@@ -162,7 +162,9 @@ def _around(boxes: list[Box]) -> Box:
 
 def _common(first: Box, second: Box) -> Box:
     """Some side is empty or backwards if they do not meet."""
-    return tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True))
+    return tuple(
+        slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True)
+    )
 
 
 def _holds(outer: Box, inner: Box) -> bool:

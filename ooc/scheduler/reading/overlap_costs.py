@@ -167,4 +167,6 @@ def _sliced(chunks: _Chunks, taken: range, size: int) -> _Chunks:
         met = min(1 + (len(taken) - 1) / length, count)
         return _Chunks(length, met, met * elements / count, None, wraps and 2 * len(taken) > size)
     low, high = (start + taken.start) // length, ceil_div(start + taken.stop, length)
-    return _Chunks(length, high - low, min(high * length, elements) - low * length, (start + taken.start) % length)
+    return _Chunks(
+        length, high - low, min(high * length, elements) - low * length, (start + taken.start) % length
+    )

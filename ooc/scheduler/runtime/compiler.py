@@ -123,7 +123,7 @@ def phase_recipe(
 ) -> KernelRecipe:
     phase = program.phases[number]
     stateful = tuple(program.phases[child].stateful for child in phase.children)
-    key = phase, stateful, program.mirror if variant.mirrored else None, variant
+    key = phase, stateful, program.domain.tied if variant.mirrored else None, variant
     return KernelRecipe(key, lambda: compiled_phase(program, number, variant, arguments()))
 
 
@@ -134,7 +134,7 @@ def compiled_phase(program: Program, number: int, variant: Variant, arguments: S
     """
     phase = program.phases[number]
     children = tuple(program.phases[child] for child in phase.children)
-    swap = program.mirror if variant.mirrored else None
+    swap = program.domain.tied if variant.mirrored else None
 
     def run(own: State, states: State, _spares: tuple, tiles: Sequence[jax.Array], real: jax.Array) -> tuple:
         known = {label: real[i] for i, label in enumerate(variant.padded)}
@@ -197,7 +197,7 @@ def _trace(
     phase: Phase,
     children: Sequence[Phase],
     variant: Variant,
-    swap: tuple[int, int] | None,
+    swap: tuple[int, ...] | None,
     own: State,
     states: Sequence[State],
     tiles: Sequence[jax.Array],
@@ -205,11 +205,11 @@ def _trace(
 ) -> tuple[tuple, tuple]:
     sizes = variant.tile
     if phase.calls and isinstance(run := phase.calls[0].kernel, Run):
-        unpacked = (_unpacked(load, x, sizes) for load, x in zip(phase.loads, tiles, strict=True))
-        results = run(_tile(phase.calls[0], variant), *unpacked)
+        decoded = (_decoded(load, x, sizes) for load, x in zip(phase.loads, tiles, strict=True))
+        results = run(_tile(phase.calls[0], variant), *decoded)
         return (), tuple(results[write.value[1]] for write in phase.writes)
     values = [
-        _traced(_unpacked(load, x, sizes), load.labels) for load, x in zip(phase.loads, tiles, strict=True)
+        _traced(_decoded(load, x, sizes), load.labels) for load, x in zip(phase.loads, tiles, strict=True)
     ]
 
     @functools.cache
@@ -306,10 +306,7 @@ def _traced(results: jax.Array | tuple[jax.Array, ...], labels: Binding) -> _Tra
     return _Traced(tuple(lax.squeeze(x, units) for x in arrays), tuple(x for x in labels if x is not None))
 
 
-def _unpacked(load: Load, raw: jax.Array, sizes: Shape) -> jax.Array:
-    if not load.packed:
-        return raw
-    codes = np.arange(256)[:, None] >> np.arange(0, 8, 8 // load.per_byte)
-    table = np.array(load.packed, load.dtype)[codes % len(load.packed)]
-    values = jnp.asarray(table).at[raw].get(mode="promise_in_bounds")
-    return values.reshape(*raw.shape[:-1], -1)[..., : extents(load.labels, sizes)[-1]]
+def _decoded(load: Load, stored: jax.Array, sizes: Shape) -> jax.Array:
+    return (
+        load.decode(stored, extents(load.labels, sizes, load.windows), load.dtype) if load.decode else stored
+    )

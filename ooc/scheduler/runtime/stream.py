@@ -198,7 +198,7 @@ class Stream:
             kernel = self._kernels.step(step.phase, padded, step.mirrored)
         own = spares = ()
         if step.mirrored:
-            own = states[self._key(step.phase, stage.opposite(step.at))]
+            own = states[self._key(step.phase, stage.program.domain.opposite(step.at))]
         elif phase.stateful:
             own = states.pop(self._key(step.phase, step.at))
         keys = [self._key(child, step.at) for child in phase.children]
