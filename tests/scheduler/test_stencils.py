@@ -52,6 +52,7 @@ STENCILS = {
     "flipped": lambda xp, x: five_points(xp, x)[::-1],
     "interleaved": lambda xp, x: x[:-1:2, ::2] + x[1::2, ::2] - x[:-1:2, 1::2] * x[1::2, 1::2],
     "summed": lambda xp, x: (x[1:] * x[:-1]).sum(0),
+    "two steps": functools.partial(steps, 2, five_points),
     **PADS,
 }
 
@@ -152,3 +153,17 @@ def test_a_few_rows_of_a_stencil_need_only_their_neighbours(x, monkeypatch):
         result = steps(3, rolled, ooc, x)[:10].compute(memory=MEMORY)
     assert sum(sizes) <= X.nbytes / 10
     assert np.array_equal(result, steps(3, rolled, np, X)[:10])
+
+
+def test_a_border_may_be_computed_from_the_array_that_it_pads(x):
+    def differences(xp, x):
+        p = xp.concatenate([abs(x).max(0, keepdims=True), x])
+        return p[1:] - p[:-1]
+
+    assert np.array_equal(differences(ooc, x).compute(), differences(np, X))
+
+
+def test_a_gram_matrix_keeps_its_triangle_beside_a_stencil(tmp_path):
+    x = unwritten(tmp_path / "x", (16384, 8192))
+    plan = ooc.explain(x[1:].T @ x[1:], abs(x[1:] - x[:-1]).max(), memory="1GB")
+    assert "one triangle" in str(plan)

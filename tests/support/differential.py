@@ -252,6 +252,14 @@ class Case(Program):
         axis, shift = int(self.rng.integers(x.ndim)), int(self.rng.integers(-300, 300))
         return [lambda xp, x: xp.roll(x, shift, axis)]
 
+    def stencil(self, x):
+        least = _exact_type(_largest(x) * 15)
+        if x.dtype == bool:
+            raise _Unsuitable
+        (step,) = getattr(self, self.pick(["shifts", "rolls", "pad", "relax"]))(x)
+        self.log.append(f"{step.__qualname__} {[cell.cell_contents for cell in step.__closure__]}")
+        return [lambda xp, x: step(xp, _widened(xp, x, least))]
+
     def rounded(self, x):
         """A last step, which may round. It runs in float64 or stays within one element."""
         axis = self.pick([None, *range(x.expected.ndim)])
@@ -280,7 +288,7 @@ class Case(Program):
 
 _STEPS = [
     *("unary", "masked", "masked", "binary", "binary", "product", "product", "product", "gram", "reduce"),
-    *("centre", "along", "transpose", "cut", "take", "reshape", "rolled", "join"),
+    *("centre", "along", "transpose", "cut", "take", "reshape", "rolled", "join", "stencil", "stencil"),
 ]
 
 

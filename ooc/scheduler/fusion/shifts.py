@@ -58,7 +58,9 @@ def gains_by_shifts(node: Node) -> bool:
         return False
     if isinstance(node.kernel, Fold):
         # Such as `x[1:] @ x[:-1]`. A product with another array is faster on tiles just as they were read.
-        return len(node.operands) > len({graph.unmove(x)[0] for x in node.operands})
+        # So is `x[1:].T @ x[1:]`, which would lose its symmetry.
+        selections = {graph.unview(x)[0] for x in node.operands}
+        return len(selections) > len({graph.unmove(x)[0] for x in selections})
     return isinstance(node.kernel, Elementwise)
 
 
@@ -322,4 +324,7 @@ def _pad_of(padded: Node) -> _Pad | None:
     # A gap in the part may hold anything, so only a plain box will do.
     is_box = not any(isinstance(move, Extend) for move in graph.unmove(part)[1])
     is_box &= all(side.positions.step == 1 for side in inner.sides)
-    return _Pad(padded, inner, tuple(corner)) if is_box else None
+    # A border such as `abs(x).max()` needs `x` first, and so cannot take it from the padded array.
+    made_of = graph.walk([padded], lambda x: () if x == inner.frame or isinstance(x, Apply) else x.operands)
+    is_only_moved = all(x == inner.frame or not isinstance(x, Apply) for x in made_of)
+    return _Pad(padded, inner, tuple(corner)) if is_box and is_only_moved else None
