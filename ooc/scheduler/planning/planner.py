@@ -297,6 +297,16 @@ def _badly_laid_out(plan: Plan, fusion: Fusion) -> dict[Node, Shape]:
                 if isinstance(node, Gather) and node.size * 4 > node.operands[0].size:
                     # Scattered reads stay scattered, but they are cheap once the source is not compressed.
                     wanted[graph.unview(node.operands[0])[0]] = ()
+                elif load.windows and (source := _only_source(node)):
+                    # A copy of a roll or a pad would meet the same chunks at each border, as the windows do.
+                    wanted[source] = load.strides(tiling.tile)
                 else:
                     wanted[node] = load.tile_shape(tiling.tile)
     return wanted
+
+
+def _only_source(node: Node) -> Node | None:
+    """The one stored array under `node`, if that has the same rank and is not much larger."""
+    stored = [x for x in graph.walk([node]) if isinstance(x, Source) and x.reader.layout.stored]
+    is_alike = len(stored) == 1 and stored[0].ndim == node.ndim and stored[0].size <= 2 * node.size
+    return stored[0] if is_alike else None

@@ -133,9 +133,9 @@ class _ChunkCache:
                 self._unasked[key] = left
                 if len(self._unasked) > _MOST_RECORDS:
                     self._unasked.popitem(last=False)
-            elif key in self._held and margin_share(self._halos, values.shape) < 1:
+            elif key in self._held and margin_share(self._halos, box_shape(wanted)) < 1:
                 self._drop(key)
-                self._held[key] = [(box, values[box].copy()) for box in _margins(values.shape, self._halos)]
+                self._held[key] = [(box, values[box].copy()) for box in _margins(wanted, self._halos)]
                 self._room -= sum(margin.nbytes for _, margin in self._held[key])
 
     def _drop(self, key: tuple) -> None:
@@ -147,11 +147,10 @@ class _ChunkCache:
             self._drop(next(iter(self._held)))
 
 
-def _margins(shape: Shape, halos: Shape) -> Iterator[Box]:
-    whole = whole_box(shape)
-    for axis, (size, halo) in enumerate(zip(shape, halos, strict=True)):
-        for side in (slice(0, halo), slice(size - halo, size)) if halo else ():
-            yield (*whole[:axis], side, *whole[axis + 1 :])
+def _margins(box: Box, halos: Shape) -> Iterator[Box]:
+    for axis, (side, halo) in enumerate(zip(box, halos, strict=True)):
+        for start in (side.start, side.stop - halo) if halo else ():
+            yield (*box[:axis], slice(start, start + halo), *box[axis + 1 :])
 
 
 def _around(boxes: list[Box]) -> Box:

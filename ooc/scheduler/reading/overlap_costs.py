@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ooc.blocks.boxes import Shape, ceil_div
+from ooc.blocks.io.blobs import Blob, RemoteBlob
+from ooc.blocks.io.strided import reads_through_gaps
 from ooc.blocks.reader import Layout
 from ooc.graph import Concat, Slice, Source
 from ooc.scheduler.rates import Rates
@@ -26,7 +29,7 @@ class _Chunks(NamedTuple):
     count: float
     # What they hold in all.
     elements: float
-    # Where the axis starts in the first of them; None after a pad.
+    # Where the axis starts in the first of them; None after a pad or a flip.
     start: int | None = 0
     # Whether each end has a few positions from some other chunk, as a roll has.
     wraps: bool = False
@@ -53,13 +56,22 @@ class Overlaps(NamedTuple):
         if self.layout.indivisible:
             ones = (1,) * len(self.counts)
             return self._cost(ones, [2] * len(ones), rates)._replace(workspace=plain.workspace)
-        if not self.layout.checked:
-            return plain
         # A chunk that a tile only reaches into is read once for its checksum, and then for its own tile.
         sides = zip(self.counts, self.chunks, strict=True)
         extra = plain.checked_bytes * (1 - math.prod(max(1 - (n - 1) / x.count, 0) for n, x in sides))
+        extra += max(self._through_gaps() - plain.stored_bytes, 0)
         seconds = plain.seconds + rates.seconds(Work(read_bytes=extra))
         return Cost(seconds, plain.stored_bytes + extra, plain.workspace)
+
+    def _through_gaps(self) -> float:
+        """What is read if a few columns of a chunk come with all of its short rows, and otherwise 0."""
+        max_gap, last = (RemoteBlob if self.layout.latency else Blob).max_gap, len(self.chunks) - 1
+        sides = [stride + halo for stride, halo in zip(self.strides, self.halos, strict=True)]
+        rows = math.prod(map(min, sides[:last], self.layout.chunk))
+        if self.chunks[last].length * self.itemsize > max_gap or not reads_through_gaps(rows, 0, max_gap):
+            return 0
+        repeats = (1 + self.halos[i] / self.strides[i] for i in range(last) if self.counts[i] > 1)
+        return self.nbytes * math.prod(repeats) * self._met(last, 1, 2) / self.chunks[last].count
 
     def cached(
         self, region: Shape, loops: Sequence[tuple[int, Shape]], readers: int, rates: Rates
@@ -72,6 +84,8 @@ class Overlaps(NamedTuple):
         # Threads work on neighbouring tiles, each of which may leave chunks waiting.
         axis = loops[-1][0]
         ahead = min(readers, ceil_div(readers * self.strides[axis], self.chunks[axis].length))
+        # A loop along a wrapped axis starts with the chunks of its far end, which then wait for their turn.
+        ahead += any(self.chunks[axis].wraps for axis, _ in loops[1:])
         margins = 3 * margin_share(self.halos, self.layout.chunk)
         each = math.prod(self.layout.chunk) * self.itemsize * (1 + margins) + _BYTES_PER_CHUNK
         least = math.ceil(max(sum(waiting) + ahead * waiting[-1], readers) * each)
@@ -90,6 +104,9 @@ class Overlaps(NamedTuple):
     def _left_waiting(self, region: Shape, axis: int, inner: Shape) -> int:
         """How many chunks one turn of a loop along `axis` reads, and leaves partly unused for the next."""
         waiting = 1 + self.halos[axis] // self.chunks[axis].length
+        # After a pad a tile also reaches back, and what lies partly outside the region is still whole then.
+        is_cut = any(region[other] < count for other, count in enumerate(self.counts) if other != axis)
+        waiting += is_cut and self.halos[axis] > 0 and self.chunks[axis].start is None
         for other, (length, count, *_) in enumerate(self.chunks):
             if other != axis:
                 # Those that stick out along an axis with a loop further out are counted with that loop.
@@ -140,13 +157,16 @@ def is_boxes_of_chunks(x: Profile) -> bool:
 def _chunks_under(x: Profile) -> tuple[Layout, tuple[_Chunks, ...]] | None:
     if x.kind is Source:
         layout, per_byte = x.details
-        chunks = (_Chunks(n, ceil_div(size, n), size) for n, size in zip(layout.chunk, x.shape, strict=True))
+        counts = list(map(ceil_div, x.shape, layout.chunk))
+        # A checksum covers what an edge chunk holds beyond the array too.
+        sizes = map(operator.mul, counts, layout.chunk) if layout.checked else x.shape
+        chunks = map(_Chunks, layout.chunk, counts, sizes)
         return (layout, tuple(chunks)) if layout.stored and per_byte == 1 and 0 not in x.shape else None
     if x.kind not in (Slice, Concat) or not (found := _chunks_under(part := x.operands[0])):
         return None
     layout, inner = found
     if x.kind is Slice:
-        if any(taken.step != 1 for taken in x.details[0]):
+        if any(abs(taken.step) != 1 for taken in x.details[0]):
             return None
         return layout, tuple(map(_sliced, inner, x.details[0], part.shape))
     axis, (stored_share, *_) = x.details
@@ -160,6 +180,8 @@ def _chunks_under(x: Profile) -> tuple[Layout, tuple[_Chunks, ...]] | None:
 
 
 def _sliced(chunks: _Chunks, taken: range, size: int) -> _Chunks:
+    if taken.step < 0:
+        return _sliced(chunks, taken[::-1], size)._replace(start=None)
     length, count, elements, start, wraps = chunks
     if len(taken) == size:
         return chunks
