@@ -131,7 +131,9 @@ def test_chunks_that_tiles_share_are_read_once(tmp_path, monkeypatch, shape, chu
         ((11584, 11584), functools.partial(steps, 10, rolled), 2, 2.5),
         ((11584, 11584), functools.partial(steps, 10, PADS["edge"]), 30, 12),
         ((2**27,), lambda xp, x: xp.diff(x, 150), 5, 5.1),
-        ((512, 512, 512), rolled, 1, 1.2),
+        ((512, 512, 512), lambda xp, x: five_points(xp, x)[..., 1:] - x[1:-1, 1:-1, :-1], 1, 1.2),
+        # Each of the two planes that wrap round the last axis has an element in every row of its chunks.
+        ((512, 512, 512), rolled, 1, 2.2),
     ],
 )
 def test_long_stencils_have_short_plans(tmp_path, shape, job, stages, passes):

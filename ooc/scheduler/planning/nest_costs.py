@@ -303,7 +303,7 @@ class Nest:
         return cost.seconds + _REREAD_PENALTY * reading
 
     def _caches_for(self, load: LoadCost) -> Iterator[tuple[int, Cost]]:
-        """For each level, the caches with which the loops from there inwards read a chunk only once."""
+        """For each level, the cache with which the loops from there inwards read a chunk only once."""
         assert load.overlaps
 
         def tiles_from(level: int) -> Shape:
@@ -316,7 +316,7 @@ class Nest:
         loops = [(load.looped.index(labels[i]), tiles_from(i + 1)) for i in levels]
         readers, rates = self._threads()[0], self.problem.machine.rates
         for first, level in enumerate(levels):
-            yield from load.overlaps.cached(tiles_from(level), loops[first:], readers, rates)
+            yield load.overlaps.cached(tiles_from(level), loops[first:], readers, rates)
 
     def _in_parts(self, seconds: float, penalty: float, parts: int) -> tuple[float, float, int]:
         """The score and the time with each panel in that many parts, and `parts`."""

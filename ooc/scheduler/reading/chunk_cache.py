@@ -67,7 +67,8 @@ class _CachedReader(Reader):
         self.token = f"cached {inner.token}"
 
     def read(self, box: Box, out: np.ndarray) -> None:
-        parts = list(chunks_in(box, self.layout.chunk))
+        # Those that are held come first, since they may then give up their room to the others.
+        parts = sorted(chunks_in(box, self.layout.chunk), key=lambda part: self.cache.lacks(self, part[0]))
         # A chunk that another thread is reading is left to the last, so that the two decode side by side.
         for wait in (False, True):
             parts = [part for part in parts if not self.cache.copy(self, *part[:2], out[part[2]], wait)]
@@ -88,6 +89,9 @@ class _ChunkCache:
         self._held: OrderedDict[tuple, _Pieces] = OrderedDict()
         self._being_read: set[tuple] = set()
         self._unasked: OrderedDict[tuple, list[Box]] = OrderedDict()
+
+    def lacks(self, reader: _CachedReader, index: Shape) -> bool:
+        return (reader.token, index) not in self._held
 
     def copy(self, reader: _CachedReader, index: Shape, box: Box, out: np.ndarray, wait: bool) -> bool:
         """Fill `out` from `box` of a chunk. Without `wait`, False if another thread is reading that."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ooc.blocks.boxes import Shape, ceil_div
@@ -66,17 +66,23 @@ class Overlaps(NamedTuple):
     def _through_gaps(self) -> float:
         """What is read if a few columns of a chunk come with all of its short rows, and otherwise 0."""
         max_gap, last = (RemoteBlob if self.layout.latency else Blob).max_gap, len(self.chunks) - 1
-        sides = [stride + halo for stride, halo in zip(self.strides, self.halos, strict=True)]
-        rows = math.prod(map(min, sides[:last], self.layout.chunk))
-        if self.chunks[last].length * self.itemsize > max_gap or not reads_through_gaps(rows, 0, max_gap):
+        row_bytes = self.chunks[last].length * self.itemsize
+        if not last or not self.halos[last] or row_bytes > max_gap:
+            return 0
+        sides = [min(self.strides[i] + self.halos[i], self.layout.chunk[i]) for i in range(last)]
+        columns = ceil_div(self.halos[last], 1 + (self.chunks[last].start is None))
+        # As in `strided.read_box`, which takes a plane at a time if its buffer holds no more.
+        room = max(self.layout.workspace, math.prod(sides) * columns * self.itemsize)
+        rows = math.prod(sides) if sides[-1] * row_bytes <= room else sides[-1]
+        if room <= row_bytes or not reads_through_gaps(rows, 0, max_gap):
             return 0
         repeats = (1 + self.halos[i] / self.strides[i] for i in range(last) if self.counts[i] > 1)
         return self.nbytes * math.prod(repeats) * self._met(last, 1, 2) / self.chunks[last].count
 
     def cached(
         self, region: Shape, loops: Sequence[tuple[int, Shape]], readers: int, rates: Rates
-    ) -> Iterator[tuple[int, Cost]]:
-        """Sizes of cache, each with its cost, that read a chunk once for each `region` of so many tiles.
+    ) -> tuple[int, Cost]:
+        """The size and cost of a cache that reads a chunk once for each `region` of so many tiles.
 
         `loops` run over a region, outermost first. Each is an axis, and the tiles that one turn covers.
         """
@@ -88,18 +94,13 @@ class Overlaps(NamedTuple):
         ahead += any(self.chunks[axis].wraps for axis, _ in loops[1:])
         margins = 3 * margin_share(self.halos, self.layout.chunk)
         each = math.prod(self.layout.chunk) * self.itemsize * (1 + margins) + _BYTES_PER_CHUNK
-        least = math.ceil(max(sum(waiting) + ahead * waiting[-1], readers) * each)
+        size = math.ceil(max(sum(waiting) + ahead * waiting[-1], readers) * each)
         visits = math.prod(self._met(axis, 1, 0) for axis in range(len(region)))
-        # The chunks of the far end are gone by the time that the outermost loop gets there. Till they go they
-        # take room, and in a tight cache push out others.
-        for size, crowding in ((2 * least, 0), (least, 1))[not any(x.wraps for x in self.chunks) :]:
-            ends = [
-                2 * (axis == loops[0][0] or region[axis] < count) + crowding
-                for axis, count in enumerate(self.counts)
-            ]
-            seconds, stored, *_ = self._cost(region, ends, rates)
-            copying = Work(copied_bytes=stored, copied_pieces=_PIECES_PER_VISIT * visits)
-            yield size, Cost(seconds + rates.seconds(copying), stored, 0)
+        # The chunks of the far end are gone by the time that the outermost loop gets there.
+        ends = [2 * (i == loops[0][0] or region[i] < count) for i, count in enumerate(self.counts)]
+        seconds, stored, *_ = self._cost(region, ends, rates)
+        copying = Work(copied_bytes=stored, copied_pieces=_PIECES_PER_VISIT * visits)
+        return size, Cost(seconds + rates.seconds(copying), stored, 0)
 
     def _left_waiting(self, region: Shape, axis: int, inner: Shape) -> int:
         """How many chunks one turn of a loop along `axis` reads, and leaves partly unused for the next."""
