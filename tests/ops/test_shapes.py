@@ -19,7 +19,7 @@ MOVES = [
     "xp.column_stack([x, x])", "xp.block([[x, x], [xp.flip(x), x]])", "xp.append(x, 3)", "xp.asarray([x, x])",
     "xp.unstack(x, axis=-1)", "xp.split(x, 2, -1)", "xp.split(x, [1, 9])", "xp.array_split(x, 3, -1)",
     "xp.roll(x, 5)", "xp.roll(x, (1, -7, 2), (0, -1, 0))", "xp.repeat(x, 3)", "x.repeat(0, -1)",
-    "x.repeat([2, 0, 3], 0)", "xp.repeat(x, -1)", "xp.tile(x, (2, 1, 3))", "xp.tile(x, 2)", "x.diagonal(1)",
+    "x.repeat([2, 0, 3], 0)", "xp.tile(x, (2, 1, 3))", "xp.tile(x, 2)", "x.diagonal(1)",
     "xp.diagonal(x, -1, -1, 0)", "xp.diagonal(x, 9)",
 ]  # fmt: skip
 PADS = [
@@ -128,3 +128,10 @@ def test_huge_axes_need_no_index_arrays():
     assert_computes_to(ooc.repeat([4, 5], [n, n])[n - 1 : n + 1], np.array([4, 5]))
     assert_computes_to(ooc.pad(x, n, "reflect")[n - 2 : n + 2], np.array([2, 1, 0, 1]))
     assert_computes_to(ooc.diag(x[: 10**9]).diagonal()[-2:], np.array([10**9 - 2, 10**9 - 1]))
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (3, 4), (3, 0)])
+def test_negative_repeats_are_refused(shape):
+    """Older releases of NumPy let them pass for an empty array."""
+    with pytest.raises(ValueError, match="negative"):
+        ooc.repeat(ooc.asarray(sample(shape)), -1)

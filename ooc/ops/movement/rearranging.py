@@ -57,10 +57,10 @@ def repeat(x: Operand, repeats: Any, /, axis: int | None = None) -> Node:
         raise TypeError(f"The counts of repeat must be integers, not {counts.dtype}.")
     if counts.ndim > 1 or counts.size not in (1, x.shape[axis]):
         raise ValueError(f"repeat got counts of shape {counts.shape} for an axis of size {x.shape[axis]}.")
-    if x.shape[axis] and (counts < 0).any():
+    if (counts < 0).any():
         raise ValueError("repeats may not contain negative values.")
     if counts.size == 1:
-        return repeat_each(x, max(int(counts.item()), 0), axis)
+        return repeat_each(x, int(counts.item()), axis)
     return graph.gather(x, graph.source(RunReader(counts.astype(np.int64))), axis)
 
 
