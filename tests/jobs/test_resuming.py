@@ -125,7 +125,7 @@ def retune(monkeypatch):
     monkeypatch.setattr(draft, "_SHORT_AXIS", 0)
     monkeypatch.setattr(planner, "_IN_MEMORY_SHARE", 10**6)
     monkeypatch.setattr(planner, "_CHUNK_SHARE", 64)
-    monkeypatch.setattr(planner, "_lane_bytes", lambda _: 0)
+    monkeypatch.setattr(planner, "_MOST_LANE_LENGTHS", 0)
 
 
 @pytest.mark.parametrize(
