@@ -31,7 +31,8 @@ def checked_dtype(dtype: DTypeLike, owner: str) -> np.dtype:
         "M": "date",
         "m": "time",
     }
-    kind = f" ({kinds[given.kind]} data)" if given.kind in kinds else ""
+    # NumPy gives the kind of a structure to other libraries' numbers too, such as int4.
+    kind = f" ({kinds[given.kind]} data)" if given.kind in kinds and given.isbuiltin != 2 else ""
     raise TypeError(
         f"{owner} has dtype {given}{kind}, which ooc does not support. Convert it to bool, an integer, "
         "bfloat16, float16, float32, float64, complex64 or complex128."

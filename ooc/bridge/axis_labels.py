@@ -43,6 +43,10 @@ POOLS = """
 """
 
 
+def has_labels(equation: Equation) -> bool:
+    return equation.primitive.name in _RULES
+
+
 def labels_of(equation: Equation) -> AxisLabels:
     if rule := _RULES.get(equation.primitive.name):
         return rule(equation)

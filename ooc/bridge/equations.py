@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 import os
 import site
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -126,4 +128,6 @@ def user_line(callers: Sequence[Equation]) -> str:
     for frame in itertools.chain(*reversed(own), *stacks[:1]):
         if not is_library(frame.file_name):
             return f"{frame.file_name}:{frame.line_num}"
-    return "an unknown line"
+    # A library's function was given to `ooc.jit` as it is, so the user's line is that of the call.
+    running = ((f.f_code.co_filename, line) for f, line in traceback.walk_stack(inspect.currentframe()))
+    return next((f"{file}:{line}" for file, line in running if not is_library(file)), "an unknown line")

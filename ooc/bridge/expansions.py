@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,13 +12,16 @@ import numpy as np
 from jax import lax
 
 from ooc import compat
-from ooc.bridge.equations import Equation, bind, is_key, is_threefry, node_type, values_of
+from ooc.bridge.axis_labels import has_labels
+from ooc.bridge.equations import Equation, bind, is_key, is_threefry, nested, node_type, values_of
 
 # The primitives that only call a jaxpr, and the parameter that holds it.
 CALLS = {
     **dict.fromkeys(("call", "closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
     **dict.fromkeys(("composite", "eval_jaxpr", "jit", "remat2", "xla_metadata_call"), "jaxpr"),
     "custom_vmap_call": "call",
+    "linear_call": "callee",
+    "remat_opt": "fwd_jaxpr",
 }
 # So many elements are reduced at a time by a function that ooc does not know.
 _GROUP = 128
@@ -46,7 +50,7 @@ def body(equation: Equation) -> Any | None:
     elif name == "random_poisson":
         function = compat.poisson_sampler(params["dtype"])
     else:
-        return None
+        return _as_it_runs_eagerly(equation)
     return _traced(equation, function, lambda aval: (aval.shape, aval.dtype))
 
 
@@ -70,6 +74,28 @@ def _traced(equation: Equation, function: Callable[..., Any], type_of: Callable[
     specs = [jax.ShapeDtypeStruct(*type_of(x.aval), weak_type=x.aval.weak_type) for x in equation.invars]
     with equation.ctx.manager:
         return jax.make_jaxpr(function)(*specs)
+
+
+def _as_it_runs_eagerly(equation: Equation) -> Any | None:
+    """Outside `jit`, many primitives run as plain JAX, such as `psum` under `vmap` and those of Equinox."""
+    primitive, params, avals = equation.primitive, equation.params, values_of(equation)
+    on_arrays = all(isinstance(x, jax.core.ShapedArray) and not is_key(x) for x in avals)
+    # A callback must never be called with tracers.
+    holds_code = any(callable(x) and not isinstance(x, type) for x in params.values())
+    if has_labels(equation) or not (on_arrays and equation.invars) or equation.effects or holds_code:
+        return None
+    if next(nested(equation), None):
+        return None
+    try:
+        closed = _traced(equation, functools.partial(primitive.impl, **params), node_type)
+    except Exception:
+        # It is other people's code, which may want real values and may say so in any way.
+        return None
+    if list(map(node_type, closed.out_avals)) != [node_type(x.aval) for x in equation.outvars]:
+        return None
+    # Most of JAX's own primitives only compile themselves.
+    inner = (e for outer in closed.eqns for e in (outer, *nested(outer)))
+    return None if any(e.primitive is primitive for e in inner) else closed
 
 
 def _word_by_word(equation: Equation) -> Callable[..., Any]:

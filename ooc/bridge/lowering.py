@@ -44,6 +44,13 @@ _WAYS_ROUND = {
     ("fft",): "transform shorter pieces, as jax.scipy.signal.stft does, or filter with jnp.convolve",
     ("conv_",): "split the filter into shorter ones, and add up their results",
     ("reduce_window", "select_and_"): "pool twice with shorter windows, or reduce a reshaped array",
+    (
+        "bcoo_",
+        "bcsr_",
+        "coo_",
+        "csr_",
+    ): "multiply as jax.ops.segment_sum(data[:, None] * x[columns], rows, n)",
+    ("shard_map",): "leave out shard_map, and use jax.vmap with the same axis_name in place of pmap",
     ("ooc_record",): "return the value from the function and keep it with ooc.save",
     ("debug_", "io_callback", "pure_callback"): (
         "hand it less, or apply the function outside ooc.jit with ooc.map_tiles"
@@ -140,7 +147,10 @@ class Lowering:
                 f"ooc.jit cannot run {name}, at {user_line(callers)}, because it works on references or "
                 "tokens. Pass arrays in and return new ones, as with x.at[...].set(...)."
             )
-        types = [node_type(variable.aval) for variable in equation.outvars]
+        try:
+            types = [node_type(variable.aval) for variable in equation.outvars]
+        except TypeError as error:
+            raise TypeError(f"ooc.jit cannot run {name}, at {user_line(callers)}. {error}") from None
         if not equation.effects and all(0 in shape for shape, _ in types):
             return [graph.empty(*each) for each in types]
         positions.refuse_overflow(operands, callers)

@@ -39,6 +39,10 @@ def newton_root(a):
     return lax.while_loop(lambda x: abs(x * x - a) > 1e-3 * a, lambda x: (x + a / x) / 2, a)
 
 
+sine = jax.custom_vjp(lambda x: jnp.sin(x))
+sine.defvjp(lambda x: (jnp.sin(x), jnp.cos(x)), lambda slope, g: (slope * g,), optimize_remat=True)
+
+
 def last_maximum(a, b):
     return jnp.maximum(a[0], b[0]), jnp.where(a[0] > b[0], a[1], b[1])
 
@@ -85,6 +89,8 @@ DIFFERENTIABLE = {
     "eigenvalues": (lambda a: jnp.linalg.eigvalsh(a + np.diag(EDGES[::2][:4] * 2)), MATRICES),
     "scan under vmap": (vmap(lambda x: lax.scan(lambda s, a: (jnp.tanh(s + a), s), 0.0, x)[1]), ROWS),
     "cond under vmap": (vmap(lambda x: lax.cond(x[0] > 0, jnp.sin, jnp.cos, x)), ROWS),
+    "mean over a named axis": (vmap(lambda x: x * lax.pmean(x * x, "batch"), axis_name="batch"), ROWS),
+    "custom gradient": (sine, ROWS),
     "checkpoint": (jax.checkpoint(lambda x, w: jnp.tanh(x @ w)), ROWS, WEIGHTS),
 }
 # These have no gradient, or one that another row covers.
@@ -111,6 +117,11 @@ OTHERS = {
     # Elements are named several times or not at all, and some positions are out of range.
     "scatter-apply": (lambda x, i: x.ravel().at[i[:40] * 3000 - 9].apply(lambda v: 2 * v + 1), ROWS, LABELS),
     "while under vmap": (vmap(lambda x: newton_root(1 + x * x)), LONG),
+    "extremes over a named axis": (
+        vmap(lambda x: lax.pmax(x, "i") - lax.pmin(x, "i") * x, axis_name="i"),
+        ROWS,
+    ),
+    "linear call": (lambda x: jax.custom_derivatives.linear_call(jnp.multiply, jnp.multiply, x, x + 1), ROWS),
     "lax.map": (lambda x: lax.map(lambda row: row @ row, x), ROWS),
     "solve": (lambda a: jnp.linalg.solve(a, a.mT), MATRICES),
     "slogdet": (lambda a: tuple(jnp.linalg.slogdet(a)), MATRICES),
