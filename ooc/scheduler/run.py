@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,9 @@ from ooc.graph import Apply, Concat, Node, Reshape, Slice, View
 from ooc.kernel import Elementwise, Fold, Kernel, Map, Scan, Tile
 from ooc.scheduler.stage import StandIn
 from ooc.work import Work
+
+# A plan is kept after its job, and would otherwise hold a copy of the same graph for each layer of a model.
+_runs: weakref.WeakValueDictionary[tuple[str, frozenset[str]], Run] = weakref.WeakValueDictionary()
 
 
 def whole_tile(node: Apply, platform: str, precision: str) -> Tile:
@@ -48,7 +52,8 @@ class Run(Kernel):
         }
         own = graph.substitute(results, stand_ins)
         digest = graph.digest_of([x.digest for x in (*stand_ins.values(), *own)]).hex()
-        return Run(digest, tuple(stand_ins.values()), tuple(own), features)
+        run = Run(digest, tuple(stand_ins.values()), tuple(own), features)
+        return _runs.setdefault((digest, features), run)
 
     @functools.cached_property
     def operations(self) -> list[Node]:

@@ -56,6 +56,8 @@ def test_a_layer_takes_a_stage_for_each_matrix_and_more_layers_compile_nothing(t
         assert sum(sizes) == pytest.approx(plan.bytes_read, rel=0.01)
         assert sum(sizes) <= 1.1 * sum(x.nbytes for x in jax.tree.leaves(values))
         stages[layers] = len(plan.stages)
+    # The plan is kept, so equal layers must not each hold a copy of their graph.
+    assert len(set(map(id, runs := runs_in(plan)))) == len(set(runs)) < len(runs) / 2
     assert stages[9] - stages[3] == 6 * 3 and not compiled
 
 
