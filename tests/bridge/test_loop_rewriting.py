@@ -8,6 +8,7 @@ from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
 import ooc
+from ooc.blocks.formats.zarr.local_sink import ZarrSink
 from ooc.bridge.equations import bind
 from ooc.bridge.loops import keeping, rewriting
 from tests.support.measuring import bytes_read
@@ -136,6 +137,32 @@ def test_random_rows_and_their_gradient_take_no_job_for_each_step(jobs):
     f = jax.value_and_grad(lambda x: shuffled_batches(x).mean())
     assert_same(ooc.persist(ooc.jit(f)(ooc.asarray(X)), memory=2 * BUDGET), jax.jit(f)(X))
     assert len(jobs) < 15
+
+
+def table(x):
+    def step(i, out):
+        return out.at[i].set(mixed(out[i - 1], out[i]))
+
+    return lax.fori_loop(1, 12, step, x)
+
+
+def history(x):
+    """Windows that meet, cross chunks or are dropped, and another carry that is the table as it was."""
+
+    def step(carry):
+        i, out, _ = carry
+        new = lax.dynamic_update_slice(out, out[:9, :50] - out.mean(), (47 * i, 13 * i))
+        return i + 1, new.at[60 * i, 40:].add(1.0), out
+
+    return lax.while_loop(lambda carry: (carry[0] < 6) & (carry[1].max() < 99), step, (0, 2 * x, x))
+
+
+def test_a_carry_that_is_read_and_written_in_parts_is_changed_in_place(monkeypatch):
+    result, sizes, write = ooc.jit(table)(ooc.asarray(X)), [], ZarrSink.write
+    monkeypatch.setattr(ZarrSink, "write", lambda *args: sizes.append(args[2].nbytes) or write(*args))
+    assert_same(ooc.persist(result, memory=BUDGET), jax.jit(table)(X))
+    assert X.nbytes < sum(sizes) < 2 * X.nbytes
+    assert_same(ooc.persist(ooc.jit(history)(ooc.asarray(X)), memory=2 * BUDGET), jax.jit(history)(X))
 
 
 def test_a_read_that_depends_on_the_one_before_stays_in_the_loop():

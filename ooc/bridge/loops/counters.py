@@ -87,17 +87,27 @@ class Stretch(NamedTuple):
         return jnp.concatenate([before, old + new if adds else new, after], self.axis)
 
 
+def window_shape(equation: Equation) -> Shape | None:
+    """The part of its first operand that the equation reads or writes, if that is one window."""
+    name = equation.primitive.name
+    if name in ("dynamic_slice", "dynamic_update_slice"):
+        return (equation.outvars[0] if name == "dynamic_slice" else equation.invars[1]).aval.shape
+    if not name.startswith("scatter") or equation.invars[1].aval.ndim > 1:
+        return None
+    whole, _, update = equation.invars
+    inserted, sides = equation.params["dimension_numbers"].inserted_window_dims, iter(update.aval.shape)
+    return tuple(1 if axis in inserted else next(sides) for axis in range(whole.aval.ndim))
+
+
 def stretch_of(equation: Equation, known: Mapping[Any, Ends], steps: int) -> Stretch | None:
     """Where the steps of this read or write lie, if they make one stretch."""
     name, (whole, *others) = equation.primitive.name, equation.invars
-    if name == "dynamic_slice":
-        part, starts = equation.outvars[0].aval.shape, dict(enumerate(others))
-    elif name == "dynamic_update_slice":
-        part, starts = others[0].aval.shape, dict(enumerate(others[1:]))
+    if not (part := window_shape(equation)):
+        return None
+    if name.startswith("dynamic_"):
+        starts = dict(enumerate(others[-len(part) :]))
     elif name in ("scatter", "scatter-add") and others[0].aval.shape == (1,):
-        numbers, sides = equation.params["dimension_numbers"], iter(others[1].aval.shape)
-        part = tuple(1 if i in numbers.inserted_window_dims else next(sides) for i in range(whole.aval.ndim))
-        starts = {numbers.scatter_dims_to_operand_dims[0]: others[0]}
+        starts = {equation.params["dimension_numbers"].scatter_dims_to_operand_dims[0]: others[0]}
     else:
         return None
     cut = [axis for axis, length in enumerate(whole.aval.shape) if part[axis] != length]

@@ -49,6 +49,11 @@ def in_memory(values: np.ndarray) -> Node:
     return graph.source(_Computed(values)) if values.size else graph.empty(values.shape, values.dtype)
 
 
+def values_in(sink: Sink) -> np.ndarray:
+    assert isinstance(sink, MemorySink)
+    return sink.array
+
+
 def written(sink: Sink) -> Node:
     return in_memory(sink.array) if isinstance(sink, MemorySink) else persisted_spill(sink)
 
@@ -138,8 +143,7 @@ class LoopRunner(Runner):
         made = {x: values for x in nodes if (values := _at_hand(x)) is not None}
         missing = [x for x in dict.fromkeys(nodes) if x not in made]
         for x, sink in zip(missing, self.write(missing, [IN_MEMORY] * len(missing)), strict=True):
-            assert isinstance(sink, MemorySink)
-            made[x] = sink.array
+            made[x] = values_in(sink)
         return [made[x] for x in nodes]
 
     def persist_nodes(self, nodes: Sequence[Node]) -> list[Node]:

@@ -11,6 +11,7 @@ from ooc import graph
 from ooc.bridge.loops import stepping
 from ooc.bridge.loops.compiled import Code, memory_needed, run_slabs, step_bytes
 from ooc.bridge.loops.keeping import LoopRunner
+from ooc.bridge.loops.patching import Patch
 from ooc.bridge.loops.stepping import Body
 from ooc.errors import MemoryBudgetError
 from ooc.graph import Apply, Node
@@ -92,6 +93,7 @@ class ScanLoop(_Control):
     steps: range
     code: Code | None
     body: Body
+    patches: list[Patch]
     # A template of the same results, whose steps do not each touch the large constants and carries.
     rewritten: list[Node] | None
 
@@ -138,7 +140,7 @@ class ScanLoop(_Control):
             return run_slabs(runner, self.code, (constants, carry, xs), self.steps, outputs, room)
         rows = [graph.broadcast(graph.constant(0, x.dtype), x.shape[1:]) for x in xs]
         (step,) = stepping.steps_of(runner, [self.body], constants, [*carry, *rows])
-        return stepping.run_scan(runner, step, carry, xs, self.steps, outputs)
+        return stepping.run_scan(runner, step, carry, xs, self.steps, outputs, self.patches)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -151,6 +153,7 @@ class WhileLoop(_Control):
     # From the operands to the next carry, and to one boolean.
     body: Body
     goes_on: Body
+    patches: list[Patch]
 
     def _compiles(self, operands: list[Node], wanted: dict[int, Node], memory: int) -> bool:
         constants, carry = operands[: self.constants], operands[self.constants :]
@@ -165,7 +168,8 @@ class WhileLoop(_Control):
         if self.code and self._compiles(operands, wanted, memory):
             return run_slabs(runner, self.code, (constants, carry, []), range(1), {}, memory)
         test, body = stepping.steps_of(runner, [self.goes_on, self.body], constants, carry)
-        return dict(enumerate(stepping.run_while(runner, lambda values: test(values)[0], body, carry)))
+        last = stepping.run_while(runner, lambda values: test(values)[0], body, carry, self.patches)
+        return dict(enumerate(last))
 
 
 @dataclass(eq=False, kw_only=True)

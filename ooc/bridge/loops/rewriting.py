@@ -26,9 +26,9 @@ from ooc.bridge.equations import Equation, bind, bytes_of, is_key, is_threefry, 
 from ooc.bridge.loops.counters import ends_of, followed, stretch_of
 
 # A smaller array fits any budget that is meant seriously.
-_LARGE_BYTES = 2**15
+LARGE_BYTES = 2**15
 # A step's part of an array is worth taking apart if the array has this many such parts.
-_LEAST_PARTS = 8
+LEAST_PARTS = 8
 # A block that is cut along several axes is gathered element by element, which beats a job only up to here.
 _LARGEST_BLOCK = 2**14
 # A scatter looks for each row of each window in every tile of the array. That is less work than a pass over
@@ -55,7 +55,7 @@ def rewritten(equation: Equation, constants: int, carried: int, iotas: Collectio
 
     `iotas` are the positions of the operands that are known to be 0, 1, 2, ...
     """
-    if all(bytes_of(x.aval) < _LARGE_BYTES for x in equation.invars[: constants + carried]):
+    if all(bytes_of(x.aval) < LARGE_BYTES for x in equation.invars[: constants + carried]):
         return None
     specs = [
         jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype, weak_type=x.aval.weak_type) for x in equation.invars
@@ -102,7 +102,7 @@ class _Split:
     def __init__(self, equation: Equation, constants: int, carried: int, iotas: Collection[int]) -> None:
         self._length, self._reverse = equation.params["length"], equation.params["reverse"]
         body = equation.params["jaxpr"]
-        self._closed = jax.make_jaxpr(functools.partial(_inlined, body))(*body.in_avals)
+        self._closed = inlined(body)
         self._jaxpr = jaxpr = self._closed.jaxpr
         self._constants = {*jaxpr.invars[:constants], *jaxpr.constvars}
         self._next = dict(zip(jaxpr.invars[constants : constants + carried], jaxpr.outvars, strict=False))
@@ -272,8 +272,8 @@ class _Split:
         def step(carry: list[jax.Array], own: list[jax.Array]) -> tuple[list, list]:
             values = {x: known[x] for x in self._constants}
             values.update(zip([*carries, *rows], [*carry, *own], strict=True))
-            _evaluate(equations, values)
-            return [_value(self._next[x], values) for x in carries], [_value(x, values) for x in emitted]
+            evaluate(equations, values)
+            return [value_of(self._next[x], values) for x in carries], [value_of(x, values) for x in emitted]
 
         initial, xs = [known[x] for x in carries], [stacks[x] for x in rows]
         last, ys = lax.scan(step, initial, xs, length=self._length, reverse=self._reverse)
@@ -294,30 +294,39 @@ def _scattered(write: _CarryWrite, x: jax.Array, updates: jax.Array, positions: 
 
 
 def _is_part(part: Atom, whole: Atom) -> bool:
-    return max(_LEAST_PARTS * bytes_of(part.aval), _LARGE_BYTES) <= bytes_of(whole.aval)
+    return max(LEAST_PARTS * bytes_of(part.aval), LARGE_BYTES) <= bytes_of(whole.aval)
 
 
 def _variables(atoms: Iterable[Atom]) -> list[Atom]:
     return [x for x in atoms if not isinstance(x, Literal)]
 
 
-def _value(atom: Atom, values: Mapping[Atom, Any]) -> Any:
+def value_of(atom: Atom, values: Mapping[Atom, Any]) -> Any:
     return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
 
 
-def _evaluate(equations: Iterable[Equation], values: dict[Atom, Any]) -> None:
+def evaluate(equations: Iterable[Equation], values: dict[Atom, Any]) -> None:
     """Add their results to `values`. Calls are written out, so that what they read and write shows."""
     for equation in equations:
-        operands = [_value(x, values) for x in equation.invars]
+        operands = [value_of(x, values) for x in equation.invars]
         is_call = equation.primitive.name in expansions.CALLS
-        results = _inlined(expansions.body(equation), *operands) if is_call else bind(equation, operands)
+        results = _called(expansions.body(equation), *operands) if is_call else bind(equation, operands)
         values.update(zip(equation.outvars, results, strict=True))
 
 
-def _inlined(closed: Any, *arguments: Any) -> list[Any]:
+def inlined(body: Any) -> Any:
+    """An equal jaxpr without calls."""
+    return jax.make_jaxpr(functools.partial(_called, body))(*body.in_avals)
+
+
+def writes_parts(jaxpr: Any) -> bool:
+    return any(e.primitive.name in _SCATTERS for outer in jaxpr.eqns for e in (outer, *nested(outer)))
+
+
+def _called(closed: Any, *arguments: Any) -> list[Any]:
     jaxpr = getattr(closed, "jaxpr", closed)
     values = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*getattr(closed, "consts", ()), *arguments], strict=True)
     )
-    _evaluate(jaxpr.eqns, values)
-    return [_value(x, values) for x in jaxpr.outvars]
+    evaluate(jaxpr.eqns, values)
+    return [value_of(x, values) for x in jaxpr.outvars]

@@ -20,7 +20,7 @@ from ooc.scheduler.reading.fetch import fetch, grid
 from ooc.scheduler.runtime.chunk_buffer import ChunkBuffer
 
 
-class _PickedRows(Reader):
+class PickedRows(Reader):
     """Moves of stored arrays as one source, so that a plan does not depend on which rows they pick."""
 
     def __init__(self, node: Node) -> None:
@@ -59,7 +59,7 @@ def rows(xs: list[Node], steps: range) -> list[Node]:
             computed.add(node)
     outermost = graph.walk(pushed, lambda n: n.operands if n in computed or isinstance(n, View) else ())
     moves = (x for x in outermost if x not in computed and not isinstance(x, Source | View))
-    return rebuilt(pushed, {x: graph.source(_PickedRows(x)) for x in moves})
+    return rebuilt(pushed, {x: graph.source(PickedRows(x)) for x in moves})
 
 
 def ready_for_rows(runner: LoopRunner, xs: list[Node], count: int) -> list[Node]:
@@ -84,7 +84,7 @@ class _Row(Sink):
     def reader(self) -> Reader:
         x = written(self._sink)
         row = graph.sliced(x, [range(self._step, self._step + 1), *map(range, self.shape)])
-        return _PickedRows(graph.reshape(row, self.shape))
+        return PickedRows(graph.reshape(row, self.shape))
 
 
 class BufferedStack:

@@ -7,14 +7,24 @@ planned and compiled once, and the others replay that plan.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 
 from ooc import graph
 from ooc.blocks.boxes import Shape
-from ooc.blocks.memory import MemorySink
 from ooc.blocks.sink import Sink
-from ooc.bridge.loops.keeping import IN_MEMORY, ON_DISK, LoopRunner, in_memory, is_tiny, smallest, written
+from ooc.bridge.loops.keeping import (
+    IN_MEMORY,
+    ON_DISK,
+    LoopRunner,
+    in_memory,
+    is_tiny,
+    smallest,
+    values_in,
+    written,
+)
+from ooc.bridge.loops.patching import Patch, Patched
 from ooc.bridge.loops.sequences import BufferedStack, StoredStack, ready_for_rows, rows
 from ooc.graph import Node, Source
 from ooc.jobs.deferred import bound, is_deferred, is_placeholder, placeholder, rebuilt
@@ -25,8 +35,9 @@ Step = Callable[[list[Node]], list[Node]]
 # A template; or, for a body with effects, a function that lowers it again at each step.
 Body = list[Node] | Step
 
-# The shares of the free memory for the values that every step reads, and for one copy of the carry.
-_CONSTANT_SHARE, _CARRY_SHARE = 3, 5
+# The shares of the free memory for the values that every step reads, for one copy of the carry, and for the
+# windows that a step changes in carries on disk.
+_CONSTANT_SHARE, _CARRY_SHARE, _WINDOW_SHARE = 3, 5, 6
 # An output's steps are gathered into chunks of about this size, unless one step is that large.
 _CHUNK_BYTES = 2**20
 
@@ -60,53 +71,76 @@ def steps_of(
 class _Carry:
     """Each of its values is always in memory or always on disk, so that one plan serves every step."""
 
-    def __init__(self, runner: LoopRunner, values: list[Node]) -> None:
+    def __init__(self, runner: LoopRunner, values: list[Node], patches: Sequence[Patch]) -> None:
         self._runner = runner
         distinct = [placeholder(i, x.shape, x.dtype) for i, x in enumerate(values)]
         chosen = smallest(distinct, runner.share(_CARRY_SHARE))
         self._loaded = [x in chosen for x in distinct]
         self.memory = sum(x.nbytes for x in chosen)
         self.on_disk = sum(x.nbytes for x in values) - self.memory
+        patches = [patch for patch in patches if not self._loaded[patch.carry]]
+        windows = sum(math.prod(patch.shape) * values[patch.carry].dtype.itemsize for patch in patches)
+        in_place = {patch.carry for patch in patches} if windows <= runner.share(_WINDOW_SHARE) else set()
+        # What each step writes anew.
+        self.copied = self.on_disk - sum(values[i].nbytes for i in in_place)
+        if runner.rehearsal:
+            runner.require_disk(self.on_disk + self.copied, "its carry")
         large = [x for x, loaded in zip(values, self._loaded, strict=True) if not loaded]
         values = rebuilt(values, runner.settled(large, 0))
+        self._patched = {
+            i: Patched(runner, values[i], [patch for patch in patches if patch.carry == i]) for i in in_place
+        }
         small = iter(runner.compute_nodes([x for x, on in zip(values, self._loaded, strict=True) if on]))
-        self.values = [
-            in_memory(next(small).copy()) if loaded else x
-            for x, loaded in zip(values, self._loaded, strict=True)
-        ]
+        self._take(
+            [in_memory(next(small).copy()) if on else x for x, on in zip(values, self._loaded, strict=True)]
+        )
+
+    def _take(self, values: list[Node]) -> None:
+        self.values = [self._patched[i].present() if i in self._patched else x for i, x in enumerate(values)]
 
     def advance(
-        self, new: list[Node], others: Sequence[Node], stacks: Mapping[int, StoredStack], step: int = 0
+        self, results: list[Node], others: Sequence[Node], stacks: Mapping[int, StoredStack], step: int = 0
     ) -> list[Sink]:
         """Compute the next values and `others` in one job. Those go to memory, unless they have a stack."""
-        changed = [
-            i
-            for i, x in enumerate(new)
-            if x.size and x not in self.values and (self._loaded[i] or not isinstance(x, Source))
-        ]
+        new, passing = results[: len(self.values)], {self.values[i] for i in self._patched}
+
+        def is_settled(i: int, x: Node) -> bool:
+            return x not in passing and (x in self.values or (isinstance(x, Source) and not self._loaded[i]))
+
+        changed = [i for i, x in enumerate(new) if x.size and i not in self._patched and not is_settled(i, x)]
+        patches = [(carry, patch) for carry in self._patched.values() for patch in carry.patches]
+        windows = [results[patch.start + k] for _, patch in patches for k in (0, 1)]
         outputs = [stacks[i].output if i in stacks else IN_MEMORY for i in range(len(others))]
-        outputs += [IN_MEMORY if self._loaded[i] else ON_DISK for i in changed]
+        outputs += [IN_MEMORY if self._loaded[i] else ON_DISK for i in changed] + [IN_MEMORY] * len(windows)
 
         def own_sink(position: int, chunk: Shape | None) -> Sink | None:
             return stacks[position].sink(step, chunk) if position in stacks else None
 
-        sinks = self._runner.write([*others, *(new[i] for i in changed)], outputs, own_sink)
-        computed = dict(zip(changed, map(written, sinks[len(others) :]), strict=True))
-        self.values = [computed.get(i, x) for i, x in enumerate(new)]
+        sinks = self._runner.write([*others, *(new[i] for i in changed), *windows], outputs, own_sink)
+        rest = iter(sinks[len(others) :])
+        computed = {i: written(next(rest)) for i in changed}
+        for carry, _ in patches:
+            carry.change(values_in(next(rest)), values_in(next(rest)))
+        self._take([computed.get(i, x) for i, x in enumerate(new)])
         return sinks[: len(others)]
+
+    def finished(self) -> list[Node]:
+        return [self._patched[i].finished() if i in self._patched else x for i, x in enumerate(self.values)]
 
 
 def run_while(
-    runner: LoopRunner, goes_on: Callable[[list[Node]], Node], body: Step, initial: list[Node]
+    runner: LoopRunner,
+    goes_on: Callable[[list[Node]], Node],
+    body: Step,
+    initial: list[Node],
+    patches: Sequence[Patch],
 ) -> list[Node]:
-    carry = _Carry(runner, initial)
-    runner.require_disk(2 * carry.on_disk, "two copies of its carry")
+    carry = _Carry(runner, initial, patches)
 
     def step() -> bool:
         # The job that makes a carry also tests it, which saves a pass.
-        (test,) = carry.advance(new := body(carry.values), [goes_on(new)], {})
-        assert isinstance(test, MemorySink)
-        return bool(test.array)
+        (test,) = carry.advance(new := body(carry.values), [goes_on(new[: len(initial)])], {})
+        return bool(values_in(test))
 
     with runner.holding(carry.memory):
         (going,) = runner.compute_nodes([goes_on(carry.values)])
@@ -118,7 +152,7 @@ def run_while(
         else:
             while going:
                 going = step()
-    return carry.values
+    return carry.finished()
 
 
 def run_scan(
@@ -128,28 +162,28 @@ def run_scan(
     xs: list[Node],
     steps: range,
     outputs: Mapping[int, Node],
+    patches: Sequence[Patch],
 ) -> dict[int, Node]:
     """The last carry, and the `outputs`, by their positions among the body's results."""
-    carry = _Carry(runner, initial)
+    carry = _Carry(runner, initial, patches)
     xs = ready_for_rows(runner, rebuilt(xs, runner.settled(xs, runner.share(8), load=True)), 1)
     stacks = _stacks(runner, outputs)
     stored = {i: stack for i, stack in enumerate(stacks) if isinstance(stack, StoredStack)}
     buffered = {i: stack for i, stack in enumerate(stacks) if isinstance(stack, BufferedStack)}
     stacked_bytes = sum(x.nbytes for x in outputs.values())
-    runner.require_disk(2 * carry.on_disk + stacked_bytes, "its carry and its stacked outputs")
-    moved = len(steps) * carry.on_disk + sum(x.nbytes for x in xs) + stacked_bytes
+    if runner.rehearsal:
+        runner.require_disk(carry.on_disk + carry.copied + stacked_bytes, "its carry and its stacked outputs")
+    moved = len(steps) * carry.copied + sum(x.nbytes for x in xs) + stacked_bytes
     with runner.holding(carry.memory + sum(stack.memory for stack in stacks)):
         for step in paced(runner, steps, moved):
             own = [graph.reshape(x, x.shape[1:]) for x in rows(xs, range(step, step + 1))]
             results = body([*carry.values, *own])
-            sinks = carry.advance(results[: len(initial)], [results[i] for i in outputs], stored, step)
+            sinks = carry.advance(results, [results[i] for i in outputs], stored, step)
             for i, stack in buffered.items():
-                sink = sinks[i]
-                assert isinstance(sink, MemorySink)
                 if not runner.rehearsal:
-                    stack.add(step, sink.array[None])
-                runner.note(None, bytes_written=sink.array.nbytes * stack.stored)
-    return dict(enumerate(carry.values)) | {i: x.finished() for i, x in zip(outputs, stacks, strict=True)}
+                    stack.add(step, values_in(sinks[i])[None])
+                runner.note(None, bytes_written=values_in(sinks[i]).nbytes * stack.stored)
+    return dict(enumerate(carry.finished())) | {i: x.finished() for i, x in zip(outputs, stacks, strict=True)}
 
 
 def _stacks(runner: LoopRunner, outputs: Mapping[int, Node]) -> list[BufferedStack | StoredStack]:

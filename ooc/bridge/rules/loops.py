@@ -21,6 +21,7 @@ from ooc.bridge import fallback
 from ooc.bridge.batch_axes import BatchAxes, least_bytes
 from ooc.bridge.equations import Equation, bind, bytes_of, nested, node_type, raw_data, with_keys
 from ooc.bridge.loops.compiled import Code
+from ooc.bridge.loops.patching import Patch, with_patches
 from ooc.bridge.loops.procedures import Branch, OneKernel, ScanLoop, WhileLoop
 from ooc.bridge.loops.rewriting import rewritten
 from ooc.bridge.loops.stepping import Body
@@ -52,7 +53,8 @@ class Scope(NamedTuple):
     in_one_kernel: Callable[[list[Node]], list[Node]]
     # Where the user wrote it.
     line: Callable[[], str]
-    # For what is made once for each equation.
+    # For what is made once for each equation. It also keeps new jaxprs alive, since the lowering knows
+    # their equations by identity.
     made: dict[Any, Any]
 
 
@@ -76,12 +78,14 @@ def _scan(scope: Scope, equation: Equation, *operands: Node) -> list[Node]:
         return [*carry, *(stacked(parts, 0) for parts in zip(*emitted[:: steps.step], strict=True))]
 
     def procedure(lazy: bool) -> ScanLoop:
-        lowered = _lowered(functools.partial(scope.evaluate, body), body.jaxpr.invars, lazy)
+        step, patches = _with_patches(scope, equation, body, len(constants), carried, lazy)
+        lowered = _lowered(functools.partial(scope.evaluate, step), body.jaxpr.invars, lazy)
         brief = length * _most_held(body.jaxpr) <= _BRIEF_BYTES
         # With a carry, a kernel needs all the steps of its inputs at once, where compiled code takes slabs.
         preferred = not carried or (fixed == len(operands) and carried == len(equation.outvars))
         code = _code(equation, jaxpr_as_fun(body), body.jaxpr.invars, lazy)
         other = rewritten(equation, len(constants), carried, _iotas(operands)) if lazy else None
+        scope.made[id(other)] = other
         return ScanLoop(
             name=f"scan at {scope.line()}",
             fingerprint=_fingerprint(code, [lowered], operands, steps, len(constants), carried),
@@ -91,6 +95,7 @@ def _scan(scope: Scope, equation: Equation, *operands: Node) -> list[Node]:
             steps=steps,
             code=code,
             body=lowered,
+            patches=patches,
             rewritten=other and scope.evaluate(other, _placeholders(equation.invars)),
         )
 
@@ -100,13 +105,14 @@ def _scan(scope: Scope, equation: Equation, *operands: Node) -> list[Node]:
 def _while(scope: Scope, equation: Equation, *operands: Node) -> list[Node]:
     params = equation.params
     tested, constants = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    stop_together = not params["cond_jaxpr"].out_avals[0].ndim
 
     def test(given: list[Node]) -> Node:
         return scope.evaluate(params["cond_jaxpr"], [*given[:tested], *given[constants:]])[0]
 
-    def body(given: list[Node]) -> list[Node]:
-        results = scope.evaluate(params["body_jaxpr"], given[tested:])
-        if not params["cond_jaxpr"].out_avals[0].ndim:
+    def body(step: Any, given: list[Node]) -> list[Node]:
+        results = scope.evaluate(step, given[tested:])
+        if stop_together:
             return results
         # Under `vmap` the test has a value for each place along the carry's first axes, and those stop apart.
         going, pairs = test(given), zip(results, given[constants:], strict=True)
@@ -116,7 +122,9 @@ def _while(scope: Scope, equation: Equation, *operands: Node) -> list[Node]:
         return [reductions.any(going) if (going := test(given)).ndim else going]
 
     def procedure(lazy: bool) -> WhileLoop:
-        parts = [_lowered(part, equation.invars, lazy) for part in (body, goes_on)]
+        counts = constants - tested, len(equation.outvars)
+        step, patches = _with_patches(scope, equation, params["body_jaxpr"], *counts, lazy and stop_together)
+        parts = [_lowered(part, equation.invars, lazy) for part in (functools.partial(body, step), goes_on)]
         # Nothing tells how many steps it will take. A few hundred is usual.
         brief = 256 * _most_held(params["body_jaxpr"].jaxpr) <= _BRIEF_BYTES
         code = _code(equation, lambda *given: bind(equation, given), equation.invars, lazy)
@@ -128,9 +136,19 @@ def _while(scope: Scope, equation: Equation, *operands: Node) -> list[Node]:
             code=code,
             body=parts[0],
             goes_on=parts[1],
+            patches=patches,
         )
 
     return _results(scope, equation, operands, procedure)
+
+
+def _with_patches(
+    scope: Scope, equation: Equation, body: Any, constants: int, carried: int, wanted: bool
+) -> tuple[Any, list[Patch]]:
+    with equation.ctx.manager:
+        step, patches = with_patches(body, constants, carried) if wanted else (body, [])
+    scope.made[id(step)] = step
+    return step, patches
 
 
 def _cond(scope: Scope, equation: Equation, index: Node, *operands: Node) -> list[Node]:
