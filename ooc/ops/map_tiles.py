@@ -215,7 +215,7 @@ def _traced_in_fitting_mode(function: _Function, specs: Sequence[jax.ShapeDtypeS
         warnings.warn(
             "map_tiles: f runs with 64-bit types on, so the numbers that it draws, or the bits that it "
             "shifts, are not those of jax.jit. Pass a 32-bit dtype= where f makes them, or turn on x64 mode.",
-            stacklevel=4,
+            stacklevel=5,
         )
     return wide
 

@@ -46,9 +46,8 @@ def refusal(
     else:
         name, given = "memory", machine.memory
         needed = _smallest(lambda n: fits(replace(machine, memory=n)), given)
-    _, cause, remedy = max(
-        [(given // 8 + 1, "even the smallest tiles need more", ""), *_causes(nodes, outputs, draft)]
-    )
+    causes = _causes(machine, nodes, outputs, draft)
+    _, cause, remedy = max([(given // 8 + 1, "even the smallest tiles need more", ""), *causes])
     return too_little("This job", name, given, cause, needed, remedy)
 
 
@@ -78,7 +77,7 @@ def _smallest(is_enough: Callable[[int], bool], too_little: int) -> int:
 
 
 def _causes(
-    nodes: Sequence[Node], outputs: Sequence[Output], draft: Draft | None
+    machine: Machine, nodes: Sequence[Node], outputs: Sequence[Output], draft: Draft | None
 ) -> Iterator[tuple[int, str, str]]:
     """What has to be in memory in one piece: its bytes, what it is, and the other way round it."""
     resident = sum(node.nbytes for node, out in zip(nodes, outputs, strict=True) if out.kind == "memory")
@@ -100,7 +99,8 @@ def _causes(
         sizes = tuple(n if label in call.whole else 1 for label, n in enumerate(call.sizes))
         tile = Tile(call.labels, tuple(x.dtype for x in call.operands), sizes, call.ndim, call.scanned)
         shapes = [tile.shape, *map(tile.operand_shape, range(len(call.labels)))]
-        lengths, scratch = [n for n in max(shapes, key=math.prod) if n > 1], call.kernel.scratch(tile)
+        lengths = [n for n in max(shapes, key=math.prod) if n > 1]
+        scratch = call.kernel.routed(tile, machine.features, may_call_python=True).scratch(tile)
         if lengths and scratch <= (nbytes := 8 * math.prod(lengths) * call.dtype.itemsize):
             cause = f"needs axes of length {', '.join(map(str, lengths))} whole"
             yield max(nbytes // 2, scratch), *call.kernel.when_too_large(cause)
