@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax import tree_util
 
-from ooc.bridge.closures import contents_of, globals_of, is_ooc_jitted, is_users
+from ooc.bridge.closures import contents_of, globals_of, is_ooc_jitted, is_users, slots_of
 
 _JITTED = type(jax.jit(abs))
 
@@ -59,13 +59,18 @@ def _opened(value: Any) -> Opened:
     if tree_util.is_tree_node(kind) or isinstance(value, tuple):
         children, structure = tree_util.tree_flatten(value, is_leaf=lambda x: x is not value)
         return children, structure.unflatten
-    if is_users(kind.__module__) and isinstance(getattr(value, "__dict__", None), dict):
-        return [vars(value)], functools.partial(_with_attributes, value)
+    if not isinstance(value, type) and (kind is types.SimpleNamespace or is_users(kind.__module__)):
+        attributes = {**getattr(value, "__dict__", {}), **slots_of(value)}
+        return list(attributes.values()), functools.partial(_with_attributes, value, attributes)
     return [], lambda parts: value
 
 
-def _with_attributes(value: Any, parts: list[Any]) -> Any:
-    vars(twin := copy.copy(value)).update(parts[0])
+def _with_attributes(value: Any, attributes: dict[str, Any], parts: list[Any]) -> Any:
+    twin = copy.copy(value)
+    for (name, old), new in zip(attributes.items(), parts, strict=True):
+        if new is not old:
+            # Past the guard of a frozen class.
+            object.__setattr__(twin, name, new)
     return twin
 
 

@@ -123,13 +123,17 @@ class Snapshot:
         if kind.__module__.startswith(("jax", "logging", "threading")):
             # Their attributes are caches and locks, except for the functions that a transformation wraps.
             return id(value), [x for x in attributes.values() if callable(x)]
-        slots = [
-            getattr(value, name, None)
-            for base in kind.__mro__
-            for name, member in vars(base).items()
-            if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(base)
-        ]
+        slots = slots_of(value).values()
         return (None if attributes or slots else id(value)), [kind, *attributes, *attributes.values(), *slots]
+
+
+def slots_of(value: Any) -> dict[str, Any]:
+    return {
+        name: getattr(value, name, None)
+        for base in type(value).__mro__
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType) and "__slots__" in vars(base)
+    }
 
 
 def is_ooc_jitted(function: types.FunctionType) -> bool:

@@ -26,7 +26,6 @@ from ooc.bridge.closures import Snapshot
 from ooc.bridge.equations import as_key, is_key
 from ooc.bridge.lowering import value_node
 from ooc.bridge.templates import Template
-from ooc.errors import MemoryBudgetError
 from ooc.graph import Node
 from ooc.interop.frameworks import Leaf, flatten, refuse_hidden_arrays
 from ooc.kernel import jax_precision
@@ -245,11 +244,17 @@ class _Traces:
     def _either_trace(
         self, static: dict[Any, Any], settings: dict[int, Any], layout: Any, specs: tuple, lazy: list[Array]
     ) -> _Trace:
-        """Closed-over lazy arrays stay as they are if they can: the function may ask for their values."""
-        if lazy:
-            with contextlib.suppress(TypeError, MemoryBudgetError):
-                return self._new_trace(static, settings, layout, specs, [])
-        return self._new_trace(static, settings, layout, specs, lazy)
+        """Closed-over lazy arrays are traced, unless the function asks for their values.
+
+        That order runs a function once if `jax.jit` could run it, which matters to one that counts or draws.
+        """
+        try:
+            return self._new_trace(static, settings, layout, specs, lazy)
+        except (TypeError, AttributeError, IndexError):
+            if lazy:
+                with contextlib.suppress(TypeError):
+                    return self._new_trace(static, settings, layout, specs, [])
+            raise
 
     def _new_trace(
         self, static: dict[Any, Any], settings: dict[int, Any], layout: Any, specs: tuple, lazy: list[Array]

@@ -4,7 +4,9 @@ import dataclasses
 import functools
 import gc
 import inspect
+import itertools
 import pickle
+import types
 
 import jax
 import jax.numpy as jnp
@@ -197,7 +199,14 @@ def test_a_lazy_result_keeps_the_small_arrays_that_it_was_given():
     np.testing.assert_array_equal(lazy, 2 * X)
 
 
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    w: object
+
+
 def closing_over(w, jit):
+    count, frozen, namespace = itertools.count(1), Frozen(w), types.SimpleNamespace(w=w)
+
     def scaled(x, scale=w):
         return x * scale
 
@@ -209,6 +218,9 @@ def closing_over(w, jit):
         "default": scaled,
         "partial": functools.partial(jnp.subtract, w),
         "attribute": Model(w).__call__,
+        "slot": lambda x: x * frozen.w,
+        "namespace": lambda x: x * namespace.w,
+        "run once": lambda x: next(count) * jnp.dot(x, w.T),
         "container": (lambda held: lambda x: x * held[0][1] + held[0]["w"])([{1: 2 * w, "w": w}]),
         "jitted": jax.grad(jit(lambda x: jnp.sin(x * w).sum())),
         "jitted by JAX": jax.vmap(jax.jit(lambda row: w @ row)),
@@ -234,6 +246,18 @@ def test_a_closed_over_lazy_array_may_change_without_a_new_trace(monkeypatch):
     assert counts[0] == counts[-1]
     shift = ooc.ones(4, np.int32)
     np.testing.assert_array_equal(f(X), X * (X + 2) + 1)
+
+
+def test_a_function_may_ask_for_the_values_of_a_closed_over_lazy_array():
+    w = ooc.asarray(X)
+    for f in (
+        lambda x: x * float(w.max()),
+        lambda x: x * w.compute().max(),
+        lambda x: x * w[w > 1].max().item(),
+    ):
+        np.testing.assert_array_equal(ooc.jit(f)(X), X * X.max())
+    with pytest.raises(TypeError, match="contracting dimensions"):
+        ooc.jit(lambda x: jnp.dot(x, w))(X)
 
 
 @pytest.mark.parametrize("options", [{}, {"device_memory": "1MB"}])
