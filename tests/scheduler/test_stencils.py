@@ -169,3 +169,11 @@ def test_a_gram_matrix_keeps_its_triangle_beside_a_stencil(tmp_path):
     x = unwritten(tmp_path / "x", (16384, 8192))
     plan = ooc.explain(x[1:].T @ x[1:], abs(x[1:] - x[:-1]).max(), memory="1GB")
     assert "one triangle" in str(plan)
+
+
+def test_a_product_shares_a_load_only_where_that_saves_reads(tmp_path):
+    tall = unwritten(tmp_path / "tall", (2**20, 128), (2**14, 128))
+    assert ooc.explain(tall[:-1].T @ tall[1:], memory="256MB").bytes_read <= 1.2 * tall.nbytes
+    square = unwritten(tmp_path / "square", (8192, 8192), (256, 256))
+    (stage,) = ooc.explain(ooc.roll(square, 1, 0) @ square, memory="32MB").stages
+    assert not any(load.windows for phase in stage.program.phases for load in phase.loads)

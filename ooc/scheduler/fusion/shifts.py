@@ -34,6 +34,8 @@ _MOST_OVERLAP = 1.75
 _THIN_HALO = 2
 # Interleaved slices such as `x[::2]` and `x[1::2]` share a hull that is up to this many times as dense.
 _MOST_INTERLEAVED = 4
+# A product's operands share a hull if its result is this many times smaller than they are.
+_SMALL_RESULT = 16
 # Keeps the time of grouping in proportion to the number of slices.
 _GROUPS_TRIED = 8
 
@@ -60,7 +62,9 @@ def gains_by_shifts(node: Node) -> bool:
         # Such as `x[1:] @ x[:-1]`. A product with another array is faster on tiles just as they were read.
         # So is `x[1:].T @ x[1:]`, which would lose its symmetry.
         selections = {graph.unview(x)[0] for x in node.operands}
-        return len(selections) > len({graph.unmove(x)[0] for x in selections})
+        # A large result takes many passes, in which the operands seldom want the same tile.
+        is_small = node.size * _SMALL_RESULT <= max(x.size for x in selections)
+        return is_small and len(selections) > len({graph.unmove(x)[0] for x in selections})
     return isinstance(node.kernel, Elementwise)
 
 
