@@ -42,6 +42,13 @@ def test_a_repeated_scan_reads_only_what_does_not_fit(x, reads):
     assert 0 < later[0] == pytest.approx(X.nbytes - cache.nbytes, rel=0.01) and later[0] < first
 
 
+def test_tiles_that_overlap_are_kept_apart_from_those_that_do_not(x, reads):
+    cache = ooc.Cache()
+    for _ in range(2):
+        reads(x.max(0), X.max(0), cache)
+        reads((x[1:] - x[:-1]).max(0), (X[1:] - X[:-1]).max(0), cache)
+
+
 def test_all_that_fits_is_read_once(x, reads):
     cache = ooc.Cache()
     assert [reads(x.max(0), X.max(0), cache, 10**8) for _ in range(2)] == [X.nbytes, 0]
@@ -125,8 +132,8 @@ def test_overlapping_tiles_are_held_like_others(reads, tmp_path):
     values, cache = whole_numbers((600, 512)), ooc.Cache()
     a = stored(tmp_path / "a.zarr", values, (50, 512))
     expected = (values[2:] - values[:-2]).max(0)
-    first, second = (reads((a[2:] - a[:-2]).max(0), expected, cache, 10**6) for _ in range(2))
-    assert second < first
+    first, second = (reads((a[2:] - a[:-2]).max(0), expected, cache, 2 * 10**6) for _ in range(2))
+    assert second < values.nbytes < first
 
 
 def test_a_failed_job_adds_nothing(tmp_path):

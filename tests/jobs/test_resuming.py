@@ -128,8 +128,12 @@ def retune(monkeypatch):
     monkeypatch.setattr(planner, "_MOST_LANE_LENGTHS", 0)
 
 
+def stencil(x):
+    return np.diff(np.roll(x, 1, 0) - 2 * x, 2, axis=0)
+
+
 @pytest.mark.parametrize(
-    "expression", [double, lambda x: x.std(0), lambda x: x.T @ x, lambda x: (x * x)[1:], many_stages]
+    "expression", [double, lambda x: x.std(0), lambda x: x.T @ x, lambda x: (x * x)[1:], stencil, many_stages]
 )
 def test_a_job_resumes_after_the_planner_is_retuned(expression, tmp_path, monkeypatch, caplog):
     values = np.tile(X, (12, 1)).astype("f8")

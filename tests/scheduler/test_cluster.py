@@ -70,7 +70,7 @@ def eventually(condition):
         time.sleep(0.02)
 
 
-@pytest.mark.parametrize("name", ["symmetric", "split argmax", "two stages", "scan"])
+@pytest.mark.parametrize("name", ["symmetric", "split argmax", "two stages", "scan", "stencil"])
 def test_results_are_numpys(client, stored, tmp_path, name):
     x, expected = JOBS[name](stored(A), stored(TALL, "npy")), JOBS[name](A, TALL)
     x.store(tmp_path / "c.zarr", memory="60kB", executor=client)

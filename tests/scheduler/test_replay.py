@@ -2,6 +2,7 @@
 
 import weakref
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -32,6 +33,17 @@ def test_other_arrays_and_scalars_take_the_same_plan_and_kernels(planned, tmp_pa
         found = step(c, a, 3).compute(memory="20kB")
     np.testing.assert_allclose(found, step(C, A, 3), rtol=1e-5)
     assert (len(planned), compiled) == (1, [])
+
+
+def test_a_repeated_stencil_under_jit_reads_the_array_of_each_call(planned, tmp_path):
+    def stencil(x):
+        return jnp.roll(x, 1, 0) + jnp.pad(x, 1)[2:, 1:-1] - 2 * x
+
+    lazy = ooc.jit(stencil)
+    for i, values in enumerate((A, B)):
+        x = stored(tmp_path / str(i), values, (8, 8), "auto")
+        np.testing.assert_array_equal(lazy(x).compute(memory="40kB"), stencil(values))
+    assert len(planned) == 1
 
 
 def test_what_could_change_a_plan_is_planned_afresh(planned, tmp_path):

@@ -23,6 +23,7 @@ JOBS = {
     "split argmax": lambda a, tall: tall.round().argmax(axis=0),
     "two stages": lambda a, tall: (tall - tall.mean()) / tall.std(),
     "scan": lambda a, tall: tall.cumsum(axis=0),
+    "stencil": lambda a, tall: np.roll(tall, 1, 0) - 2 * tall + np.roll(tall, -1, 0),
 }
 
 
