@@ -112,7 +112,7 @@ def test_too_few_iterations_warn(solver):
 
 
 def test_reductions_in_the_expression_are_not_repeated_in_each_pass(tmp_path):
-    x = ooc.asarray(normal((400, 50))).store(tmp_path / "x.zarr", chunks=(100, 50))
+    x = ooc.asarray(normal((400, 50))).store(tmp_path / "x.npy")  # With no checksums to read besides.
     settled = ArrayRunner("test", {"memory": "100kB"}).settled(x - x.mean(axis=0))
     assert ooc.explain(settled, memory="100kB").bytes_read < 1.1 * x.nbytes
     np.testing.assert_allclose(settled, normal((400, 50)) - normal((400, 50)).mean(axis=0), atol=1e-14)
