@@ -9,6 +9,8 @@ from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
+import psutil
+
 from ooc import graph
 from ooc.cache import Cache, HeldTiles, Wish, lent, shares
 from ooc.scheduler.plan import Plan
@@ -20,6 +22,11 @@ from ooc.scheduler.stage import Stage
 _BYTES_PER_TILE = 512
 # Values in memory, such as positions, are hashed in each job. Above this share, reading again is as quick.
 _HASHED_SHARE = 8
+# A process may take 350 MiB beside the budget, and one job can add 50 MiB to what it holds for good.
+_UNCROWDED_BYTES = 300 * 2**20
+# Compiled code and the allocator's leavings explain no greater excess than the first: the rest is the
+# user's own. A cache with less room than the second would give back too little to matter.
+_MOST_CEDED_BYTES, _LEAST_ROOM_TO_CEDE = 2**27, 2**25
 
 
 def tiles_key(stage: Stage, load: Load) -> Hashable:
@@ -57,12 +64,24 @@ def _wishes(plan: Plan) -> dict[Hashable, Wish]:
     return dict(sorted(wishes.items(), key=lambda x: -seconds[x[0]] / (x[1].tiles * x[1].tile_bytes)))
 
 
+def _room(plan: Plan, cache: Cache) -> int:
+    """What the plan leaves of the budget, less what the rest of the process has outgrown its allowance by.
+
+    Without a cache, that unused part of the budget is what absorbs the growth of a long process.
+    """
+    room = plan.budget - plan.peak_memory
+    if room < _LEAST_ROOM_TO_CEDE:
+        return room
+    excess = psutil.Process().memory_info().rss - cache.nbytes - _UNCROWDED_BYTES
+    return room - max(min(excess, room // 2, _MOST_CEDED_BYTES), 0)
+
+
 def borrowed(plan: Plan, cache: Cache | None) -> AbstractContextManager[dict[Hashable, HeldTiles]]:
     """The tiles that the job may use and add to, by `tiles_key`."""
     if cache is None:
         return nullcontext({})
     # Tasks that run apart take no tiles from it, but it has to make room for them all the same.
-    return lent(cache, {} if plan.machine.parallel else _wishes(plan), plan.budget - plan.peak_memory)
+    return lent(cache, {} if plan.machine.parallel else _wishes(plan), _room(plan, cache))
 
 
 def with_cache(plan: Plan, cache: Cache | None) -> Plan:
@@ -70,7 +89,7 @@ def with_cache(plan: Plan, cache: Cache | None) -> Plan:
     if cache is None:
         return plan
     wishes = {} if plan.machine.parallel else _wishes(plan)
-    divided = shares(cache, wishes, plan.budget - plan.peak_memory)
+    divided = shares(cache, wishes, _room(plan, cache))
     unfilled = {key: share.after - share.before for key, share in divided.items()}
     stages = []
     for stage in plan.stages:

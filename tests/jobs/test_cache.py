@@ -3,13 +3,15 @@
 import gc
 import pickle
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import zarr
 
 import ooc
-from tests.support.measuring import bytes_read, stored, whole_numbers
+from tests.support.measuring import bytes_read, stored, unwritten, whole_numbers
 
 X = whole_numbers((8192, 1024), "i1")
 BUDGET = 6_000_000
@@ -55,6 +57,18 @@ def test_all_that_fits_is_read_once(x, reads):
     reads(x.max(0), X.max(0), cache)
     cache.clear()
     assert cache.nbytes == 0 and pickle.loads(pickle.dumps(cache)).nbytes == 0
+
+
+@pytest.mark.parametrize(
+    ("budget", "resident", "ceded"), [(512, 290, 0), (512, 360, 60), (512, 9000, 128), (16, 9000, 0)]
+)
+def test_a_cache_makes_way_for_a_process_that_has_grown(budget, resident, ceded, tmp_path, monkeypatch):
+    def peak(mebibytes):
+        monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=mebibytes * 2**20))
+        return ooc.explain(total, memory=budget * 2**20, cache=ooc.Cache()).peak_memory / 2**20
+
+    total = unwritten(tmp_path / "x", (2**20, 1024), (256, 1024)).sum(0)
+    assert peak(0) - peak(resident) == pytest.approx(ceded, abs=8)
 
 
 def test_the_cache_and_the_job_together_stay_within_the_budget(x):

@@ -64,7 +64,9 @@ class Overlap:
         self._plan, self._number, self._clock, self._begun = plan, first, clock, begun
         self._workshop = workshop
         cached_bytes = sum(held.limit * held.wish.tile_bytes for held in workshop.cached.values())
-        self._unplanned_bytes = plan.budget - plan.peak_memory - cached_bytes
+        # What a cache leaves although it could use more has gone to the rest of the process.
+        is_full = any(held.limit < held.wish.tiles for held in workshop.cached.values())
+        self._unplanned_bytes = 0 if is_full else plan.budget - plan.peak_memory - cached_bytes
         self._rooms = [plan.peak_memory - used for used in room.memory_in_use(plan)]
         self._kernels: deque[StageKernels] = deque()
         self._coming: dict[int, _Coming] = {}
