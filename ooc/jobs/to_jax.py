@@ -87,7 +87,9 @@ def to_jax(node: Node, device: Any, options: Options) -> jax.Array:
     forks.require_own_runtime()
     sharding, options = placement(node, device, options)
     (node,), options = ready([node], options, plan_in_chunks)
-    return replanning(functools.partial(_sharded, node, sharding), options)
+    # Inside a traced function the result is a constant, and its shards must not become tracers.
+    with jax.core.eval_context():
+        return replanning(functools.partial(_sharded, node, sharding), options)
 
 
 def _sharded(node: Node, sharding: Sharding, options: Options) -> jax.Array:

@@ -253,6 +253,7 @@ def test_a_function_may_ask_for_the_values_of_a_closed_over_lazy_array():
     for f in (
         lambda x: x * float(w.max()),
         lambda x: x * w.compute().max(),
+        lambda x: x * w.to_jax().max(),
         lambda x: x * w[w > 1].max().item(),
     ):
         np.testing.assert_array_equal(ooc.jit(f)(X), X * X.max())
