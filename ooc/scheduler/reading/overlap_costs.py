@@ -26,7 +26,7 @@ class _Chunks(NamedTuple):
     """The chunks that lie under one axis of a load."""
 
     length: int
-    count: float
+    number: float
     # What they hold in all.
     elements: float
     # Where the axis starts in the first of them; None after a pad or a flip.
@@ -58,7 +58,7 @@ class Overlaps(NamedTuple):
             return self._cost(ones, [2] * len(ones), rates)._replace(workspace=plain.workspace)
         # A chunk that a tile only reaches into is read once for its checksum, and then for its own tile.
         sides = zip(self.counts, self.chunks, strict=True)
-        extra = plain.checked_bytes * (1 - math.prod(max(1 - (n - 1) / x.count, 0) for n, x in sides))
+        extra = plain.checked_bytes * (1 - math.prod(max(1 - (n - 1) / x.number, 0) for n, x in sides))
         extra += max(self._through_gaps() - plain.stored_bytes, 0)
         seconds = plain.seconds + rates.seconds(Work(read_bytes=extra))
         return Cost(seconds, plain.stored_bytes + extra, plain.workspace)
@@ -77,7 +77,7 @@ class Overlaps(NamedTuple):
         if room <= row_bytes or not reads_through_gaps(rows, 0, max_gap):
             return 0
         repeats = (1 + self.halos[i] / self.strides[i] for i in range(last) if self.counts[i] > 1)
-        return self.nbytes * math.prod(repeats) * self._met(last, 1, 2) / self.chunks[last].count
+        return self.nbytes * math.prod(repeats) * self._met(last, 1, 2) / self.chunks[last].number
 
     def cached(
         self, region: Shape, loops: Sequence[tuple[int, Shape]], readers: int, rates: Rates
@@ -129,7 +129,7 @@ class Overlaps(NamedTuple):
     def _cost(self, region: Shape, ends: Sequence[int], rates: Rates) -> Cost:
         met = list(map(self._met, range(len(region)), region, ends))
         reads, layout = math.prod(met), self.layout
-        nbytes = reads * math.prod(x.elements / x.count for x in self.chunks) * self.itemsize
+        nbytes = reads * math.prod(x.elements / x.number for x in self.chunks) * self.itemsize
         work = Work(chunk_reads=reads, read_bytes=nbytes, decoded_bytes=nbytes * layout.indivisible)
         return Cost(rates.seconds(work) + reads * layout.latency / rates.remote_requests, nbytes, 0)
 
