@@ -312,5 +312,5 @@ class _Labelling:
             binding.append(self._private[node.call, at, own])
         for label, followed, _ in node.windows:
             binding[label] = binding[followed]
-        draft.whole.update(label for own in node.whole if (label := binding[own]) is not None)
+        draft.whole.update(bound for own in node.whole if (bound := binding[own]) is not None)
         return tuple(binding)
