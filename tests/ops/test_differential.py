@@ -16,7 +16,8 @@ from tests.support import differential
 def test_random_programs_at_middle_sizes_give_numpys_answers_on_the_fast_paths():
     # With one BLAS thread, as the other tests have, products would not go to BLAS.
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
-    command = [sys.executable, "-m", differential.__name__, "--count", "24"]
+    # Few seeds recycle buffers, so a change to the random steps may call for another start.
+    command = [sys.executable, "-m", differential.__name__, "--start", "48", "--count", "24"]
     done = subprocess.run(command, capture_output=True, text=True, env=environment | {"OOC_DEVICE": "cpu"})
     assert done.returncode == 0, done.stdout + done.stderr
     taken = set(re.findall(r"[;,] ([\w ]+) in [1-9]", done.stdout))
