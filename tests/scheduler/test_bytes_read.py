@@ -58,6 +58,7 @@ SELECTIONS = {
     "flat columns": lambda x: x.T.ravel(),
     "repeated rows": lambda x: np.repeat(x[:300], 3, 0),
     "both ends": lambda x: np.concatenate([x[:, -5:], x[:, :700]], 1),
+    "padded": lambda x: np.pad(x, 2, mode="wrap")[::3],
 }
 # Every third pair of a format and a selection, and those that need a rule of their own.
 PAIRS = {

@@ -30,6 +30,8 @@ _MOST_PIECES = 1024
 _STARTS_TRIED = 8
 # Up to this many parts of a concatenation are each priced, since a thin one may cost as much as a thick one.
 _FEW_PARTS = 4
+# Through nested ones the parts multiply at each level. A pad of three axes has this many.
+_FEW_PATHS = 27
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,7 @@ def profile(node: Node) -> Profile:
     if isinstance(node, Concat):
         operands, shares = _typical_parts(node)
         details: tuple = node.axis, shares
-        # Through nested concatenations, the parts to price would multiply at each level.
-        if len(node.operands) <= _FEW_PARTS and not any(type(x) is Concat for x in graph.walk(node.operands)):
+        if len(node.operands) <= _FEW_PARTS and _paths(node) <= _FEW_PATHS:
             parts = tuple(profile(part) for part in node.operands if part.size)
     elif isinstance(node, Gather):
         details = node.axis, known_spacing(operands[1])
@@ -102,6 +103,14 @@ def profile(node: Node) -> Profile:
     inner = tuple(map(profile, operands))
     remote, workspace = any(p.remote for p in inner), max(p.workspace for p in inner)
     return Profile(*head, details, inner, remote, workspace, parts)
+
+
+def _paths(node: Node) -> int:
+    """In how many ways the values of `node` come from a source."""
+    counts: dict[Node, int] = {}
+    for x in graph.walk([node]):
+        counts[x] = sum(counts[y] for y in x.operands[: 1 if isinstance(x, Gather) else None]) or 1
+    return counts[node]
 
 
 def _typical_parts(node: Concat) -> tuple[tuple[Node, ...], tuple[float, ...]]:
