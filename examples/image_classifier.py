@@ -17,7 +17,7 @@ import optax
 import ooc
 
 CLASSES = 4
-OPTIMIZER = optax.adam(1e-2)
+OPTIMIZER = optax.adam(1e-3)
 
 
 class Network(nn.Module):
