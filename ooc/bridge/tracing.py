@@ -23,7 +23,7 @@ from ooc.bridge import fallback, positions
 from ooc.bridge.arguments import opaque
 from ooc.bridge.captures import with_replaced
 from ooc.bridge.closures import Snapshot
-from ooc.bridge.equations import as_key, is_key
+from ooc.bridge.equations import as_key, is_key, nested
 from ooc.bridge.lowering import value_node
 from ooc.bridge.templates import Template
 from ooc.graph import Node
@@ -37,6 +37,9 @@ from ooc.units import format_bytes
 
 # For each function: enough for the shapes of a program's batches. The least recently used goes first.
 _MOST_TRACES = 64
+# An equation and its nodes take over 2 kB outside the budget, and a model has thousands. A few traces are
+# kept whatever their size, since generation takes turns between a prompt and single tokens.
+_MOST_EQUATIONS, _FEWEST_TRACES = 10_000, 3
 # JAX's settings that change what a function traces to.
 _CONFIGURATION = (
     "jax_enable_x64",
@@ -147,6 +150,7 @@ class _Trace:
         # The gradient of an integer has no values.
         self.wanted = [i for i, aval in enumerate(self.jaxpr.out_avals) if aval.dtype != jax.dtypes.float0]
         self.template = Template(self.jaxpr, self.wanted)
+        self.equations = sum(1 + len(list(nested(equation))) for equation in self.jaxpr.eqns)
 
     def results(self, arguments: Sequence[Node]) -> Any:
         avals = self.jaxpr.out_avals
@@ -236,10 +240,14 @@ class _Traces:
             # Otherwise it can never be used again, and would only keep its copies of closed-over arrays.
             if surroundings.complete and not (trace.saw_lazy_arrays or statics.lazy_arrays):
                 self._traces[key] = trace
-            if len(self._traces) > _MOST_TRACES:
+            while self._keeps_too_much():
                 self._traces.popitem(last=False)
             taken = lazy if len(trace.jaxpr.in_avals) > len(specs) else []
             return trace, [_argument(x, f"closure[{i}]")[0] for i, x in enumerate(taken)]
+
+    def _keeps_too_much(self) -> bool:
+        count, equations = len(self._traces), sum(trace.equations for trace in self._traces.values())
+        return count > _MOST_TRACES or (count > _FEWEST_TRACES and equations > _MOST_EQUATIONS)
 
     def _either_trace(
         self, static: dict[Any, Any], settings: dict[int, Any], layout: Any, specs: tuple, lazy: list[Array]

@@ -358,3 +358,12 @@ def test_calls_of_many_shapes_keep_few_traces_and_programs(monkeypatch):
     full = programs_after(range(1, fallback._MOST_COMPILED + 2))
     assert programs_after(range(100, 108)) <= full
     assert len(f._ooc_traces._traces) == 4 and own._cache_size() == 1
+
+
+@pytest.mark.parametrize(("steps", "kept"), [(1, 8), (20, 4), (200, 3)])
+def test_fewer_traces_are_kept_of_a_long_function(monkeypatch, steps, kept):
+    monkeypatch.setattr(tracing, "_MOST_EQUATIONS", 100)
+    f = ooc.jit(jax.jit(lambda x: functools.reduce(lambda x, _: lax.sin(x), range(steps), x)))
+    for length in range(1, 9):
+        f(np.ones(length, np.float32))
+    assert len(f._ooc_traces._traces) == kept
