@@ -53,7 +53,7 @@ def _united(sets: Sequence[Columns]) -> Columns:
         return [_without_repeats(values), *details]
     order = np.argsort(values, kind="stable")
     values = values[order]
-    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]]))
+    starts = np.flatnonzero(_starts_a_value(values))
     return (
         values[starts],
         np.minimum.reduceat(details[0][order], starts),
@@ -64,7 +64,13 @@ def _united(sets: Sequence[Columns]) -> Columns:
 def _without_repeats(values: np.ndarray) -> np.ndarray:
     # np.unique may build a hash table, of a size that we could not budget for.
     values = np.sort(values)
-    return np.concatenate([values[:1], values[1:][values[1:] != values[:-1]]])
+    return values[_starts_a_value(values)]
+
+
+def _starts_a_value(ordered: np.ndarray) -> np.ndarray:
+    starts = np.ones(ordered.size, bool)
+    starts[1:] = ordered[1:] != ordered[:-1]
+    return starts
 
 
 def _merged(runs: Sequence[_SortedRun], chunk: int) -> Iterator[Columns]:
