@@ -39,14 +39,15 @@ def run_job(job, folder, arguments, results):
             print(f"{job.name}, {tool}: {figures['seconds']:.3g} s{again}", file=sys.stderr)
             if figures.get("stopped"):
                 tools.remove(tool)
-            answers += [(tool, answer) for answer in given]
-    if not expected.size:
-        expected = next((answer for tool, answer in answers if tool != "ooc"), None)
-    if expected is None:
+            answers += [(tool, given)] if len(given) else []
+    # A process answers its first call and its last, which may have had other inputs.
+    of_peer = next((given for tool, given in answers if tool != "ooc"), None)
+    if not expected.size and of_peer is None:
         print(f"{job.name}: no peer ran, so the answer is unchecked", file=sys.stderr)
         return
-    for tool, answer in answers:
-        runner.check(job, tool, answer, expected)
+    for tool, given in answers:
+        for call, answer in enumerate(given):
+            runner.check(job, tool, answer, expected if expected.size else of_peer[call])
 
 
 def main():

@@ -129,7 +129,7 @@ class Generator:
         if dtype.kind not in "biu":
             raise TypeError(f"Unsupported dtype {dtype} for integers")
         # Python's integers, since an excluded end may lie just outside every NumPy type.
-        exact = np.frompyfunc(int, 1, 1)
+        exact: Any = np.frompyfunc(int, 1, 1)
         lowest, end = (exact(np.asarray(x)) for x in ((0, low) if high is None else (low, high)))
         highest = end - (not endpoint)
         shape = _shape(size, np.shape(lowest), np.shape(highest))

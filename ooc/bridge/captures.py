@@ -58,7 +58,7 @@ def _opened(value: Any) -> Opened:
         return list(value.values()), lambda parts: dict(zip(value, parts, strict=True))
     if tree_util.is_tree_node(kind) or isinstance(value, tuple):
         children, structure = tree_util.tree_flatten(value, is_leaf=lambda x: x is not value)
-        return children, structure.unflatten
+        return children, functools.partial(tree_util.tree_unflatten, structure)
     if not isinstance(value, type) and (kind is types.SimpleNamespace or is_users(kind.__module__)):
         attributes = {**getattr(value, "__dict__", {}), **slots_of(value)}
         return list(attributes.values()), functools.partial(_with_attributes, value, attributes)

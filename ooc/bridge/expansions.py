@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend.core import jaxpr_as_fun
 
 from ooc import compat
 from ooc.bridge.axis_labels import has_labels
@@ -111,7 +112,7 @@ def _solver(equation: Equation) -> Callable[..., Any]:
     """Operands are the constants of four jaxprs, of which only `solve` runs, and the right-hand side."""
     counts, solve = equation.params["const_lengths"], equation.params["jaxprs"].solve
     start = counts.matvec + counts.vecmat
-    function = jax.extend.core.jaxpr_as_fun(solve)
+    function = jaxpr_as_fun(solve)
     return lambda *operands: function(*operands[start : start + counts.solve], *operands[sum(counts) :])
 
 

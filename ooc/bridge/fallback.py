@@ -198,7 +198,7 @@ def lazily(kernel: InJax, equation: Equation, operands: Sequence[Node]) -> list[
             dataclasses.replace(kernel, outputs=outputs),
             # It needs at least one operand.
             given or [graph.constant(False)],
-            labels or [()],
+            labels or [[]],
             made,
             [types[i][1] for i in outputs],
             whole=[label for label in made if isinstance(label, tuple)],

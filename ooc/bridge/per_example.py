@@ -16,7 +16,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -278,7 +278,7 @@ class _Portion:
                 made = batch.call(given)
             else:
                 masks = (
-                    lax.broadcasted_iota(np.int32, x.shape, i) < real
+                    lax.broadcasted_iota(np.int32, x.shape, cast(int, i)) < real
                     for x, i in zip(given, axes, strict=True)
                 )
                 made = bind(
@@ -292,7 +292,7 @@ class _Portion:
 
     def equation(self) -> Equation:
         types = [((), np.dtype(np.int32)), *(node_type(x.aval) for x, _ in self.operands)]
-        labels = [(), *(_labels(x.aval.ndim, axis) for x, axis in self.operands)]
+        labels = [(), *(_labels(cast(Any, x.aval).ndim, axis) for x, axis in self.operands)]
         module, fingerprint = fallback.exported(self._evaluate, types, labels)
         names = {e.primitive.name for m in self.members for e in (m.equation, *nested(m.equation))}
         code = _ExampleCode(

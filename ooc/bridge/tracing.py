@@ -86,7 +86,7 @@ def jit(
         array([0., 2., 4.], dtype=float32)
     """
     if fun is None:
-        static = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+        static: dict[str, Any] = {"static_argnums": static_argnums, "static_argnames": static_argnames}
         return functools.partial(
             jit, **static, donate_argnums=donate_argnums, donate_argnames=donate_argnames
         )

@@ -315,8 +315,8 @@ def _reduced(
     function: Callable[..., Node], x: Masked, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> Node | Masked | None:
     # These two pass their arguments on.
-    named = {reductions.nansum: reductions.sum, reductions.nanprod: reductions.prod}.get(function, function)
-    signature = inspect.signature(named)
+    named: dict[Callable, Callable] = {reductions.nansum: reductions.sum, reductions.nanprod: reductions.prod}
+    signature = inspect.signature(named.get(function, function))
     arguments = list(signature.bind(x, *args, **kwargs).arguments.items())[1:]
     given = {name: value for name, value in arguments if value is not signature.parameters[name].default}
     if not given.keys() <= _SETTINGS or not x.values.size:

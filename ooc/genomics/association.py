@@ -41,7 +41,8 @@ class _Model:
         x, y = self.design.astype(dtype), self.residuals.astype(dtype)
         first, second = np.triu_indices(x.shape[1])
         xy = (x[:, :, None] * y[:, None, :]).reshape(len(x), -1)
-        return np.hstack([x[:, first] * x[:, second], xy, y * y]), np.hstack([x, y]), x[:, :1]
+        xx = x[:, first] * x[:, second]
+        return np.hstack([xx, xy, y * y]), np.hstack([x, y]), x[:, :1]
 
     def fit(self, plain: np.ndarray, linear: np.ndarray, square: np.ndarray) -> tuple[np.ndarray, ...]:
         """From the sums of `features`: each variant's count and error, and each phenotype's slope and SE."""
@@ -69,7 +70,8 @@ class _Model:
         xy /= spread
         slopes = inverse @ xy
         unexplained = np.maximum(yy - np.einsum("vik,vik->vk", slopes, xy), 0)
-        rescale = np.where(error[:, None], np.nan, self.scales / spread[:, -1])
+        rescale = self.scales / spread[:, -1]
+        rescale = np.where(error[:, None], np.nan, rescale)
         variance = unexplained * (inverse[:, -1, -1] / np.maximum(freedom, 1))[:, None]
         return count, error, slopes[:, -1] * rescale, np.sqrt(variance) * rescale
 

@@ -134,7 +134,7 @@ def apply_weights(
 def _matched(gt: Genotypes, table: Weights) -> Match:
     kept, rows = np.flatnonzero(table.additive), table.rows
     named = Named(*(None if column is None else column[kept] for column in table.named))  # type: ignore[arg-type]
-    found = match(named, gt.variants, lambda row: rows.place(kept[row]))
+    found = match(named, gt.variants, lambda row: rows.place(int(kept[row])))
     skipped, total = found.skipped, len(table.additive)
     if len(kept) < total:
         skipped = {**skipped, "not additive": total - len(kept)}

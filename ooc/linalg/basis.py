@@ -35,7 +35,7 @@ class Space:
         return self.runner.compute(x) if self.on_host else self.runner.persist(x)
 
     def join(self, *blocks: Block) -> Block:
-        return (np.concatenate if self.on_host else ooc.concatenate)(blocks, axis=1)
+        return np.concatenate(blocks, axis=1) if self.on_host else ooc.concatenate(blocks, axis=1)
 
     def noise(self, columns: int) -> Block:
         """Random columns of about unit length."""

@@ -185,7 +185,7 @@ def inv(a: Any, /, **options: Any) -> Array:
     return _solve(runner, a, None) if a.size else a
 
 
-def _determinant(runner: ArrayRunner, a: Array) -> tuple[np.ndarray, np.ndarray]:
+def _determinant(runner: ArrayRunner, a: Array) -> tuple[Any, Any]:
     """The sign, and the logarithm of the size, in double precision."""
     pivots, swaps = np.ones(1), 0
     if a.size:

@@ -106,7 +106,7 @@ def run_slabs(
 
 def _values(runner: LoopRunner, nodes: list[Node]) -> list[np.ndarray]:
     """What needs no kernel is read straight into a buffer that a CPU uses in place."""
-    read = {}
+    read: dict[Node, np.ndarray] = {}
     for x in dict.fromkeys(nodes) if runner.options.executor is None else ():
         if not isinstance(x, Source) or x.reader.layout.latency:
             continue

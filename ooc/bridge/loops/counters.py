@@ -18,16 +18,15 @@ from ooc.bridge.equations import Equation
 # An integer that changes by the same amount at each step, as its values at the two ends of the scan.
 Ends = tuple[int, int]
 
-_ARITHMETIC = {"add": operator.add, "mul": operator.mul, "neg": operator.neg, "sub": operator.sub}
+_ARITHMETIC = {name: getattr(operator, name) for name in ("add", "mul", "neg", "sub")}
 _SAME_VALUE = ("broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze")
 
 
 def ends_of(atom: Any, known: Mapping[Any, Ends]) -> Ends | None:
     if not isinstance(atom, Literal):
         return known.get(atom)
-    return (
-        (int(atom.val),) * 2 if not atom.aval.shape and jnp.issubdtype(atom.aval.dtype, np.integer) else None
-    )
+    kind: Any = atom.aval
+    return (int(atom.val),) * 2 if not kind.shape and jnp.issubdtype(kind.dtype, np.integer) else None
 
 
 def followed(equations: Sequence[Equation], counters: Mapping[Any, Ends]) -> dict[Any, Ends]:

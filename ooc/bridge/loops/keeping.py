@@ -176,7 +176,8 @@ class LoopRunner(Runner):
     def handed_back(self, nodes: Sequence[Node]) -> list[Node]:
         """`nodes`, without more of the loop's own values in memory than the rest of the job has room for."""
         own = {x: x.reader for x in nodes if isinstance(x, Source) and isinstance(x.reader, _Computed)}
-        staying, moved = smallest(own, self.room), {}
+        staying = smallest(own, self.room)
+        moved: dict[Node, Node] = {}
         for x, reader in own.items():
             if x not in staying:
                 chunk = default_chunks(x.shape, x.dtype.itemsize, min(LARGEST_CHUNK, self.budget // 16))

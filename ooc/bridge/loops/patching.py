@@ -117,13 +117,16 @@ class Patched:
     def change(self, start: np.ndarray, window: np.ndarray) -> None:
         first = [0] * window.ndim if self._runner.rehearsal else start.tolist()
         sides = list(zip(first, window.shape, self._chunk, strict=True))
+        last = [at + n for at, n, _ in sides]
         for origin in itertools.product(*(range(at - at % step, at + n, step) for at, n, step in sides)):
-            ends = np.minimum(np.add(origin, self._chunk), self._sink.shape).tolist()
+            ends = [
+                min(at + n, size) for at, n, size in zip(origin, self._chunk, self._sink.shape, strict=True)
+            ]
             block = np.empty(np.subtract(ends, origin), window.dtype)
             self._runner.note(None, block.nbytes, block.nbytes, block.nbytes)
             if not self._runner.rehearsal:
                 self._sink.reader().read(tuple(map(slice, origin, ends)), block)
-                low, high = np.maximum(origin, first), np.minimum(ends, np.add(first, window.shape))
+                low, high = np.maximum(origin, first), np.minimum(ends, last)
                 changed = window[tuple(map(slice, low - first, high - first))]
                 block[tuple(map(slice, low - origin, high - origin))] = changed
                 self._sink.write(origin, block)

@@ -302,7 +302,8 @@ def _variables(atoms: Iterable[Atom]) -> list[Atom]:
 
 
 def value_of(atom: Atom, values: Mapping[Atom, Any]) -> Any:
-    return np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+    dtype = atom.aval.dtype
+    return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
 
 def evaluate(equations: Iterable[Equation], values: dict[Atom, Any]) -> None:

@@ -143,7 +143,7 @@ def run_while(
         return bool(values_in(test))
 
     with runner.holding(carry.memory):
-        (going,) = runner.compute_nodes([goes_on(carry.values)])
+        going = bool(runner.compute_nodes([goes_on(carry.values)])[0])
         if runner.rehearsal:
             with runner.repeating(0):
                 step()

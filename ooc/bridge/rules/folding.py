@@ -132,7 +132,8 @@ class Running(Scan):
 
     def step(self, tile: Tile, carry: State, *operands: jax.Array) -> tuple[State, jax.Array]:
         assert tile.scanned is not None
-        join = {"cummax": lax.max, "cummin": lax.min, "cumlogsumexp": jnp.logaddexp}[self.primitive]
+        joins: dict[str, Callable] = {"cummax": lax.max, "cummin": lax.min, "cumlogsumexp": jnp.logaddexp}
+        join = joins[self.primitive]
         within = getattr(lax, self.primitive)(tile.align(operands[0], tile.labels[0]), tile.scanned)
         result = join(jnp.broadcast_to(carry, within.shape), within)
         return lax.index_in_dim(result, -1, tile.scanned), result
@@ -171,7 +172,7 @@ def _searchsorted(equation: Equation, *operands: Node) -> Node | None:
     side = compat.side_searched(equation)
     if side is None or operands[0].ndim != 1 or operands[0].dtype.kind == "c":
         return None
-    return cast(searchsorted(*operands, side), result_dtype(equation))
+    return cast(searchsorted(operands[0], operands[1], side), result_dtype(equation))
 
 
 RULES: dict[str, Rule] = {

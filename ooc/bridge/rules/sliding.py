@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 
 from ooc import graph
 from ooc.blocks.boxes import Shape, ceil_div
@@ -257,13 +257,13 @@ def _pool(origin: Origin, equation: Equation, *operands: Node) -> Sequence[Node]
 
 def _plain(value: Any) -> Any:
     """A parameter as Python's own values, which have a faithful `repr`."""
-    if isinstance(value, jax.extend.core.Primitive):
+    if isinstance(value, Primitive):
         return value.name
     return tuple(map(_plain, value)) if isinstance(value, Sequence) else int(value)
 
 
 def _closed(jaxpr: Any) -> Any:
-    return jaxpr if hasattr(jaxpr, "consts") else jax.extend.core.ClosedJaxpr(jaxpr, ())
+    return jaxpr if hasattr(jaxpr, "consts") else ClosedJaxpr(jaxpr, ())
 
 
 def _fills(name: str, p: dict, operands: Sequence[Node]) -> Sequence[Node]:
@@ -280,7 +280,8 @@ def _pooled_in_tiles(
     applied: Callable[..., Any], name: str, p: dict, pooled: list[int], shape: Shape, operands: Sequence[Node]
 ) -> Sequence[Node]:
     ndim, fills = len(shape), _fills(name, p, operands)
-    windows, widths = {}, [(0, 0, 0)] * ndim
+    windows: dict[int, Window] = {}
+    widths = [(0, 0, 0)] * ndim
     for axis in pooled:
         span = Window(p["window_dilation"][axis], 1).length(p["window_dimensions"][axis])
         window, length = Window(p["window_strides"][axis], span), operands[0].shape[axis]

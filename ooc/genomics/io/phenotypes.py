@@ -128,7 +128,7 @@ def _rows_of_samples(rows: Rows, fids: np.ndarray | None, iids: np.ndarray, gt: 
             "column, or make the ids unique."
         )
     if len(known) < len(iids) and (found < 0).any():
-        row = np.setdiff1d(np.arange(len(iids)), known)[0]
+        row = int(np.setdiff1d(np.arange(len(iids)), known)[0])
         warnings.warn(
             f"{rows.place(row)}: {_shown(iids[row])} is not a sample. {len(iids) - len(known)} rows match no "
             f"sample, and {(found < 0).sum()} samples have no row; both are left out.",

@@ -270,7 +270,7 @@ def _extremes(name: str, largest: bool, skip_nan: bool, summary: str) -> Any:
             shape = tuple(x.shape[axis] for axis in kept_axes(x, axes))
             result = graph.broadcast(graph.constant(worst(x.dtype, largest)), shape)
         if initial is not None:
-            pairs = (np.fmin, np.fmax) if skip else (np.minimum, np.maximum)
+            pairs: tuple[Any, Any] = (np.fmin, np.fmax) if skip else (np.minimum, np.maximum)
             result = ufunc(pairs[largest], result, _initial(initial, x.dtype))
         return with_kept_dims(result, x, axes, keepdims)
 

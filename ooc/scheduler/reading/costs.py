@@ -304,7 +304,7 @@ def _chunks_in_band(shape: Shape, chunk: Shape, points: _Span, count: float) -> 
     # Even steps can keep to a few chunks, as those of a diagonal do. How many depends on where they start.
     ranks = np.arange(math.ceil(min(count, _MOST_PIECES)))
     if count > _MOST_PIECES:
-        ranks = np.random.default_rng(0).integers(count, size=_MOST_PIECES)
+        ranks = np.random.default_rng(0).integers(int(count), size=_MOST_PIECES)
     firsts = np.linspace(0, max(points.total / count - 1, 0), _STARTS_TRIED).round() * count
     places = np.add.outer(firsts.astype(np.int64), ranks) * round(points.step) % math.prod(shape[1:])
     lines = tuple(map(operator.floordiv, np.unravel_index(places, shape[1:]), chunk[1:]))

@@ -107,7 +107,7 @@ def checked_positions(node: Gather, wanted: Index) -> np.ndarray:
 def _from_view(node: View, index: Sequence[Index], out: np.ndarray) -> None:
     values = fetched(node.operands[0], [range(1) if axis is None else index[axis] for axis in node.axes])
     places = [axis for axis in node.axes if axis is not None]
-    values = values.reshape([out.shape[axis] for axis in places]).transpose(np.argsort(places))
+    values = values.reshape([out.shape[axis] for axis in places]).transpose(np.argsort(places).tolist())
     out[...] = values.reshape([size if axis in places else 1 for axis, size in enumerate(out.shape)])
 
 
