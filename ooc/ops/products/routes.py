@@ -114,7 +114,7 @@ def _suits_blas(product: Product, features: frozenset[str]) -> bool:
     return (
         "blas" in features
         and product.rows * product.columns * product.terms >= 2**24
-        and min(product.rows, product.columns, product.terms) >= 8
+        and min(product.rows, product.columns, product.terms) >= 128
         and product.tile.shape[-1] >= 128
         and blas.multiplies(product.total_type)
     )
@@ -159,7 +159,8 @@ def _scratch_by_type(product: Product) -> int:
 
 
 # Large float matrices (benchmark: square). XLA is the faster on small ones (batch), and where the result
-# has short rows (vector, beyond-memory).
+# has short rows (vector, beyond-memory). Beside a thin product the kernel's other work takes as long, and
+# would lose the cores to the library's threads, which spin between calls (attention, adamw).
 _BLAS = Route(
     name="blas",
     applies=_suits_blas,
