@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -229,7 +229,9 @@ def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tu
     spans = [lengths(load.labels, load.windows) for load in phase.loads]
     spans += map(of_result, phase.stateful)
     uses = Counter(ref[0] for call in (*phase.calls, *folds) for ref in call.args)
-    seconds, operations, scratch, shared = 0.0, 0.0, 0, [0]
+    seconds, operations, shared = 0.0, 0.0, [0]
+    # For each call that XLA does not fuse, by the place of its result.
+    scratch: dict[int, int] = {}
     # One copy of each decoded load, each finished fold, and each operand of a kernel that XLA does not fuse.
     copies = {
         (i, 0): elements(spans[i]) * load.dtype.itemsize for i, load in enumerate(phase.loads) if load.decode
@@ -266,7 +268,7 @@ def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tu
             if phase.parent is None:
                 share *= program.domain.work_share(kernel.diagonal_share(own), program.sizes, tile)
         seconds += rates.seconds(kernel.work(own)) * share
-        scratch += kernel.scratch(own)
+        scratch[len(spans) - 1] = kernel.scratch(own)
         for i, ref in enumerate(call.args):
             count = math.prod(own.operand_shape(i))
             as_read = ref[0] < len(phase.loads) and elements(spans[ref[0]]) == count
@@ -285,5 +287,39 @@ def _kernel(program: Program, phase: Phase, tile: Shape, machine: Machine) -> tu
     block += sum(elements(of_result(call)) * call.dtypes[0].itemsize for call in folds)
     fresh = block if block > rates.reused_bytes else 0
     seconds += rates.seconds(Work(operations=operations, device_bytes=1.5 * sum(written), fresh_bytes=fresh))
-    temporaries = scratch + sum(copies.values()) + sum(sorted(shared)[-_MOST_SHARED_VALUES:])
+    temporaries = _most_at_once(phase, folds, copies, scratch) + sum(sorted(shared)[-_MOST_SHARED_VALUES:])
     return seconds, temporaries, max([0, *copies.values(), *written, *shared])
+
+
+def _most_at_once(
+    phase: Phase, folds: Sequence[Call], copies: Mapping[Ref, int], scratch: Mapping[int, int]
+) -> int:
+    """The peak of a kernel's temporaries. XLA gives a value's memory to another once it has been used.
+
+    Calls that do not wait for each other may run in any order or side by side. So while one runs, the only
+    values that take no memory are those that need its result, and those whose readers all come before it.
+    """
+    first = len(phase.loads) + len(phase.stateful)
+    calls = dict(enumerate((*phase.calls, *folds), first))
+    end = first + len(calls)
+    # For each value, the unfused calls that read it, directly or through fused ones. `end` is the output.
+    readers: dict[int, set[int]] = {place: set() for place in range(end)}
+    for write in phase.writes:
+        readers[write.value[0]].add(end)
+    for place, call in reversed(calls.items()):
+        for ref in call.args:
+            readers[ref[0]] |= {place} if place in scratch else readers[place]
+    # For each value, all those that have to be made before it.
+    before: dict[int, set[int]] = {place: set() for place in range(first)}
+    for place, call in calls.items():
+        before[place] = set().union(*({ref[0]} | before[ref[0]] for ref in call.args))
+
+    def during(now: int) -> int:
+        def may_be_held(place: int, until: set[int]) -> bool:
+            return now not in before[place] and not (until and until <= before[now])
+
+        return sum(n for (place, _), n in copies.items() if may_be_held(place, readers[place])) + sum(
+            n for place, n in scratch.items() if may_be_held(place, {place})
+        )
+
+    return max(map(during, scratch), default=sum(copies.values()))
