@@ -207,6 +207,15 @@ def _variables(atoms: Iterable[Any]) -> Iterator[Any]:
     return (atom for atom in atoms if not isinstance(atom, Literal))
 
 
+def _copies(equation: Equation) -> int:
+    """How many times the size of its operands an equation takes in temporaries."""
+    if equation.primitive.name.startswith("select_and"):
+        # The gradient of a largest value finds its position along each axis, and scatters.
+        return 4
+    # A convolution may copy its operands into another layout.
+    return 1 if _terms(equation) else 0
+
+
 class _Portion:
     """What one kernel computes: totals, or one exit."""
 
@@ -254,10 +263,10 @@ class _Portion:
         for member in self.members:
             held += sum(bytes_of(x.aval) for x in member.equation.outvars if x in inside)
             own = {x for x in _variables(member.equation.invars) if x in inside}
-            # A convolution may copy its operands into another layout.
-            most = max(most, held + sum(bytes_of(x.aval) for x in own if _terms(member.equation)))
+            most = max(most, held + _copies(member.equation) * sum(bytes_of(x.aval) for x in own))
             held -= sum(bytes_of(x.aval) for x in own if last_use[x] is member)
-        return most
+        # XLA takes another order, in which the weights' gradients come late and their operands wait.
+        return most * 3 // 2
 
     def _evaluate(self, real: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
         """The results for a tile of examples, of which the first `real` count towards totals."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from ooc.blocks.boxes import Shape, box_at, chunks_in, corner
 from ooc.blocks.sink import Sink
+from ooc.scheduler.runtime.buffers import new_buffer
 
 
 class ChunkBuffer:
@@ -75,4 +76,4 @@ class ChunkBuffer:
         if self._spares and self._spares[-1].shape == shape:
             return self._spares.pop()
         del self._spares[-1:]
-        return np.empty(shape, self._sink.dtype)
+        return new_buffer(shape, self._sink.dtype)
