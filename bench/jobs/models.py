@@ -73,8 +73,9 @@ def _adamw(memory, scale):
 
     def in_ooc(folder):
         ooc, batches, path = _tools()[1], _batches((1, 64)), folder / "state.zarr"
-        weights = _weights_in_memory(folder)
-        state = ooc.save(path, (weights, _gpt2().OPTIMISER.init(weights), 0.0), overwrite=True)
+        weights = _gpt2().parameters(ooc.load(folder / _WEIGHTS))
+        moments = ooc.jit(_gpt2().OPTIMISER.init)(weights)
+        state = ooc.save(path, (weights, moments, 0.0), overwrite=True, memory=memory)
         step, paths = ooc.jit(_gpt2().training_step), itertools.cycle([folder / "next.zarr", path])
 
         def run():
