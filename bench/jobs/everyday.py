@@ -199,10 +199,12 @@ def _in_dask(data, line, folder, _memory):
 
     def run(out):
         if data.format == "npy":
-            # `from_array` would copy the whole mapping.
+            # Dask would copy or hash the whole mapping if `from_array` or a task held it.
             mapped, (rows, _) = np.load(path, "r"), data.chunks
             layout = {"chunks": da.core.normalize_chunks(data.chunks, data.shape), "dtype": mapped.dtype}
-            x = da.map_blocks(lambda block_id: np.asarray(mapped[block_id[0] * rows :][:rows]), **layout)
+            x = da.map_blocks(
+                lambda block_id: np.asarray(np.load(path, "r")[block_id[0] * rows :][:rows]), **layout
+            )
         else:
             x = da.from_array(
                 zarr.open_array(path), data.blocks or data.chunks, inline_array=True, name=False

@@ -14,7 +14,7 @@ from ooc.blocks.io.blobs import LocalBlob
 @pytest.fixture
 def cold_file(tmp_path, monkeypatch):
     """An open file that seems never to be cached, and its bytes."""
-    if not uncached._SUPPORTED:
+    if not uncached.SUPPORTED:
         pytest.skip("needs Linux")
     data, path = np.random.default_rng(0).integers(256, size=3 * 2**20, dtype="u1"), tmp_path / "x"
     data.tofile(path)
@@ -77,14 +77,14 @@ def test_a_slow_disk_goes_back_to_the_cache(cold_file, monkeypatch):
     assert direct[0] and not any(direct[10:])
 
 
-@pytest.mark.skipif(not uncached._SUPPORTED, reason="needs Linux")
+@pytest.mark.skipif(not uncached.SUPPORTED, reason="needs Linux")
 def test_cached_bytes_come_from_the_cache(tmp_path):
     (tmp_path / "x").write_bytes(os.urandom(2**21))
     with LocalBlob(str(tmp_path / "x")) as blob:
         assert not uncached.read_uncached(blob.fd, 0, np.empty(2**21, "u1"))
 
 
-@pytest.mark.skipif(not uncached._SUPPORTED, reason="needs Linux")
+@pytest.mark.skipif(not uncached.SUPPORTED, reason="needs Linux")
 def test_what_is_not_cached_is_noticed_without_pythons_flag(tmp_path, monkeypatch):
     """conda-forge's Python has no `os.RWF_NOWAIT`, and should not lose the direct reads for that."""
     monkeypatch.delattr(os, "RWF_NOWAIT", raising=False)

@@ -12,6 +12,7 @@ import pytest
 from jax import lax
 
 import ooc
+from ooc.scheduler.runtime import compiler
 from tests.support.jit_oracle import assert_matches_jax, with_gradients
 
 normal = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
@@ -109,3 +110,25 @@ def test_the_image_classifier_matches_jax_in_one_pass_over_ten_times_the_budget(
     for found in losses:
         state, (expected, _) = step(state, network, *data)
         assert found == pytest.approx(float(expected), abs=2e-5)
+
+
+@pytest.mark.parametrize("pool", [(-np.inf, lax.max), (0.0, lax.add)])
+def test_the_temporaries_of_a_network_s_gradient_fit_the_budget(pool, monkeypatch):
+    def loss(filters, x):
+        for w in filters:
+            x = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+            x = lax.reduce_window(jax.nn.relu(x), *pool, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+        return jnp.mean(x**2)
+
+    temporaries, compiled = [], compiler.compiled
+
+    def noted(*args, **settings):
+        kernel = compiled(*args, **settings)
+        temporaries.append(kernel.memory_analysis().temp_size_in_bytes)
+        return kernel
+
+    monkeypatch.setattr(compiler, "compiled", noted)
+    filters = [np.ones((3, 3, 3, 16), "f4"), np.ones((3, 3, 16, 32), "f4")]
+    gradient = ooc.jit(jax.grad(loss))(filters, ooc.ones((600, 16, 16, 3), dtype="f4"))
+    ooc.compute(gradient, memory=8_000_000, device="cpu")
+    assert 10**6 < max(temporaries) < 8_000_000

@@ -135,3 +135,15 @@ def test_a_mask_made_of_two_vectors_transposes_no_tile(monkeypatch):
     a = np.arange(35).reshape(5, 7)
     assert_same([ooc.triu(ooc.asarray(a))], [np.triu(a)])
     assert orders and all(order == sorted(order) for order in orders)
+
+
+@pytest.mark.parametrize("axis", [1, (1, 2)])
+@pytest.mark.parametrize("memory", ["1MB", "50MB"])
+def test_sums_that_count_their_terms_over_middle_axes(axis, memory):
+    rng = np.random.default_rng(0)
+    values = rng.standard_normal((3, 83, 3, 130), np.float32)
+    chosen, holed = rng.random((83, 1, 130)) < 0.7, np.where(rng.random(values.shape) < 0.2, np.nan, values)
+    x, y = ooc.asarray(values), ooc.asarray(holed)
+    found = ooc.compute(ooc.nanmean(y, axis), ooc.nanstd(y, axis), x.mean(axis, where=chosen), memory=memory)
+    expected = np.nanmean(holed, axis), np.nanstd(holed, axis), values.mean(axis, where=chosen)
+    np.testing.assert_allclose(found, expected, atol=1e-5)

@@ -20,7 +20,7 @@ import numpy as np
 from ooc.blocks.io import batched
 from ooc.blocks.io.optional_calls import LIBC, stop_reading_ahead
 
-_PAGE, _SECTOR = 4096, 512
+PAGE, _SECTOR = 4096, 512
 # Rows pass through an aligned buffer of this size, which stays in the processor's caches.
 _STAGING_BYTES = 2**20
 # A direct read has no read-ahead to hide the wait for the disk, so it pays only for a long stretch.
@@ -30,7 +30,7 @@ _SLOW_BYTES_PER_SECOND, _MOST_SLOW_READS = 150e6, 8
 # Linux's flag for a read that fails if it would have to wait for the disk. A Python that was built against
 # an old C library, as conda-forge's is, can pass no flags to a read, so we call the library ourselves.
 _RWF_NOWAIT = 8
-_SUPPORTED = (
+SUPPORTED = (
     sys.platform == "linux"
     and hasattr(LIBC, "preadv2")
     and all(hasattr(os, name) for name in ("uname", "preadv", "O_DIRECT"))
@@ -46,14 +46,14 @@ _slow_rows: Counter[int] = Counter()
 
 def read_uncached(descriptor: int, offset: int, out: np.ndarray) -> range:
     """Fill most of the bytes `out` from `offset`, or none where that would not pay. Returns which."""
-    if not _SUPPORTED or len(out) < _LEAST_BYTES:
+    if not SUPPORTED or len(out) < _LEAST_BYTES:
         return range(0)
     device = os.fstat(descriptor).st_dev
     if _slow_reads[device] >= _MOST_SLOW_READS:
         return range(0)
     # The disk moves whole pages to whole pages.
-    in_file, in_memory = -offset % _PAGE, -out.ctypes.data % _PAGE
-    length = (len(out) - max(in_file, in_memory)) // _PAGE * _PAGE
+    in_file, in_memory = -offset % PAGE, -out.ctypes.data % PAGE
+    length = (len(out) - max(in_file, in_memory)) // PAGE * PAGE
     began = time.perf_counter()
     if not _read_pages(descriptor, offset + in_file, out[in_memory : in_memory + length]):
         return range(0)
@@ -75,7 +75,7 @@ def read_rows_uncached(descriptor: int, offset: int, stride: int, rows: np.ndarr
     system, and the processor for twice as long (benchmark: npy).
     """
     length = rows.shape[1]
-    if not _SUPPORTED or rows.size < _LEAST_BYTES or not _PAGE <= length <= min(stride, _STAGING_BYTES // 4):
+    if not SUPPORTED or rows.size < _LEAST_BYTES or not PAGE <= length <= min(stride, _STAGING_BYTES // 4):
         return False
     device = os.fstat(descriptor).st_dev
     if _slow_rows[device] >= _MOST_SLOW_READS:
@@ -91,8 +91,8 @@ def read_rows_uncached(descriptor: int, offset: int, stride: int, rows: np.ndarr
 
 
 def _read_sectors(descriptor: int, offset: int, stride: int, rows: np.ndarray) -> bool:
-    length, raw = rows.shape[1], np.empty(_STAGING_BYTES + _PAGE, np.uint8)
-    staging = raw[-raw.ctypes.data % _PAGE :]
+    length, raw = rows.shape[1], np.empty(_STAGING_BYTES + PAGE, np.uint8)
+    staging = raw[-raw.ctypes.data % PAGE :]
     # The disk moves whole sectors to whole sectors, so a row lies as far into one here as in the file.
     step = length + 2 * _SECTOR + (stride - length) % _SECTOR
     count = min((_STAGING_BYTES - _SECTOR) // step, batched.MOST_REQUESTS)

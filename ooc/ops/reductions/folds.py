@@ -52,6 +52,18 @@ def row_by_row(tile: Tile) -> bool:
     return tile.platform == "cpu" and leading and width >= 128 and elements(tile) >= 2 * _UNROLL * width
 
 
+def _in_the_middle(tile: Tile) -> bool:
+    """Whether the folded axes stand together, before rows that are long enough for our own loop."""
+    axes, shape = tile.folded_axes(), tile.operand_shape()
+    return (
+        tile.platform == "cpu"
+        and bool(axes)
+        and axes[-1] - axes[0] == len(axes) - 1
+        and math.prod(shape[axes[-1] + 1 :]) >= 128
+        and math.prod(shape[axis] for axis in axes) >= 2 * _UNROLL
+    )
+
+
 def over_rows(count: int, update: Callable[[Any, State], State], state: State) -> State:
     """`state` after `update(row, state)` for each of `count` rows."""
     return lax.fori_loop(0, count, update, state, unroll=_UNROLL)
@@ -93,21 +105,23 @@ def _sums(
         return [part.astype(dtype) for part, dtype in zip(parts, dtypes, strict=True)]
 
     # XLA adds up one plain term well, and in a tree, which counts where there are no bits to spare.
-    if not row_by_row(tile) or (x.dtype.itemsize > 4 and len(dtypes) == 1):
+    in_own_loop = row_by_row(tile) or (len(dtypes) > 1 and _in_the_middle(tile))
+    if not in_own_loop or (x.dtype.itemsize > 4 and len(dtypes) == 1):
         parts = chosen(x, *masks)
         if by_columns:
             parts = [functools.reduce(lax.add, jnp.split(part, x.shape[-1], -1)) for part in parts]
         elif len(parts) > 1 and x.ndim - 1 in axes and x.shape[-1] % _BLOCK == 0 and x.dtype.kind != "c":
             parts = _block_sums(parts)
         return [as_result(tile, part.sum(axes, part.dtype)) for part in parts]
-    rows = [part.reshape(-1, *part.shape[len(axes) :]) for part in (x, *masks)]
+    first, end = axes[0], axes[-1] + 1
+    rows = [part.reshape(*part.shape[:first], -1, *part.shape[end:]) for part in (x, *masks)]
 
     def add(row: Any, sums: State) -> State:
-        parts = chosen(*(jnp.expand_dims(lax.dynamic_index_in_dim(r, row, 0, False), axes) for r in rows))
+        parts = chosen(*(jnp.expand_dims(lax.dynamic_index_in_dim(r, row, first, False), axes) for r in rows))
         return [running + part.squeeze(axes) for running, part in zip(sums, parts, strict=True)]
 
-    zeros = [jnp.zeros(x.shape[len(axes) :], dtype) for dtype in dtypes]
-    return [as_result(tile, part) for part in over_rows(len(rows[0]), add, zeros)]
+    zeros = [jnp.zeros(x.shape[:first] + x.shape[end:], dtype) for dtype in dtypes]
+    return [as_result(tile, part) for part in over_rows(rows[0].shape[first], add, zeros)]
 
 
 def _sum_and_count(

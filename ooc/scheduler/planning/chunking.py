@@ -4,7 +4,7 @@ import math
 
 from ooc.blocks.boxes import Shape, ceil_div
 
-# Sides double, so chunks come out between an eighth of this and this: about 4 MiB. That is large
+# Sides double, so chunks come out between a quarter of this and this: about 4 MiB. That is large
 # enough for the disk's full speed (benchmark: elementwise), and small enough for a modest budget.
 LARGEST_CHUNK = 7 * 2**20
 # How much longer than an axis its chunks may be in all.
@@ -12,7 +12,7 @@ _MOST_PADDING = 1.13
 
 
 def default_chunks(shape: Shape, itemsize: int, limit: int = LARGEST_CHUNK) -> Shape:
-    """Sides that are powers of two, or a whole short axis, and equal on equal axes."""
+    """Sides that are powers of two, or a whole short axis. The last two are equal if their axes are."""
 
     def chunks(side: int) -> Shape:
         return tuple(_fitted(max(size, 1), side) for size in shape)
@@ -20,7 +20,9 @@ def default_chunks(shape: Shape, itemsize: int, limit: int = LARGEST_CHUNK) -> S
     side = 1
     while side < max(shape, default=1) and math.prod(chunks(2 * side)) * itemsize <= limit:
         side *= 2
-    return chunks(side)
+    # With three long axes, one more doubling would be eightfold (benchmark: cube-anomaly).
+    wider = chunks(side)[:-2] + chunks(2 * side)[-2:]
+    return wider if math.prod(wider) * itemsize <= limit else chunks(side)
 
 
 def _fitted(size: int, side: int) -> int:

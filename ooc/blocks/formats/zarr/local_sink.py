@@ -12,7 +12,7 @@ from ooc.blocks.boxes import Shape
 from ooc.blocks.formats.zarr.encoding import Encoding
 from ooc.blocks.formats.zarr.metadata import METADATA, json_bytes
 from ooc.blocks.formats.zarr.reader import zarr_reader
-from ooc.blocks.io import durable
+from ooc.blocks.io import direct_writes, durable
 from ooc.blocks.io.checksums import CHECKSUM_BYTES, checksum_bytes
 from ooc.blocks.io.ledger import PARTIAL, LocalSink, Record, ledger_marks
 from ooc.blocks.reader import Reader
@@ -46,9 +46,9 @@ class ZarrSink(LocalSink):
             zero_checksums: set[bytes] = set()
             try:
                 with durable.opened(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as descriptor:
-                    size = 0
-                    for piece in self.encoding.encode(values, zero_checksums):
-                        size = durable.write_at(descriptor, piece, size)
+                    # A spill is read again soon, and may never have to reach the disk.
+                    pieces, about = self.encoding.encode(values, zero_checksums), values.nbytes * self.lasting
+                    size, piece = direct_writes.fill(descriptor, pieces, about)
                     if self.lasting:
                         durable.start_writeback(descriptor)
                 self._place(partial, self.encoding.key(index))

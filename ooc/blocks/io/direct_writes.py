@@ -1,0 +1,73 @@
+"""Write a large new file straight to the disk, past Linux's page cache.
+
+A file that has to be durable goes to the disk in any case. Filling the cache on the way takes the processor
+from the kernels, for longer than a fast disk takes to write (benchmarks: adamw, outer).
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from ooc.blocks.io import durable
+from ooc.blocks.io.uncached import PAGE, SUPPORTED
+
+# The disk takes whole pages from whole pages, so the bytes pass through an aligned buffer of this size.
+_STAGING_BYTES = 2**21
+# Each write waits for the disk, which pays only for a long one.
+_LEAST_BYTES = 2**20
+# On a slower disk the processor is not the limit, and whoever reads the file next gains by the cache.
+_SLOW_BYTES_PER_SECOND, _MOST_SLOW_WRITES = 250e6, 16
+
+# For each mounted device, by how many the slow writes lead the fast ones.
+_slow_writes: Counter[int] = Counter()
+
+
+def fill(descriptor: int, pieces: Iterable[Any], about: int) -> tuple[int, Any]:
+    """Write buffers of `about` that many bytes in all to an empty file. Returns their size and the last."""
+    device = os.fstat(descriptor).st_dev
+    size, piece = 0, b""
+    if not SUPPORTED or about < _LEAST_BYTES or _slow_writes[device] >= _MOST_SLOW_WRITES:
+        for piece in pieces:
+            size = durable.write_at(descriptor, piece, size)
+        return size, piece
+    raw, held = np.empty(_STAGING_BYTES + PAGE, np.uint8), 0
+    staging = raw[-raw.ctypes.data % PAGE :][:_STAGING_BYTES]
+    for piece in pieces:
+        rest = np.frombuffer(piece, np.uint8)
+        while len(rest):
+            count = min(len(rest), len(staging) - held)
+            staging[held : held + count], rest = rest[:count], rest[count:]
+            if (held := held + count) == len(staging):
+                size, held = _write_pages(descriptor, device, staging, size), 0
+    whole = held - held % PAGE if held >= _LEAST_BYTES // 4 else 0
+    if whole:
+        size = _write_pages(descriptor, device, staging[:whole], size)
+    return durable.write_at(descriptor, staging[whole:held], size), piece
+
+
+def _write_pages(descriptor: int, device: int, pages: np.ndarray, offset: int) -> int:
+    import fcntl  # Windows has none.
+
+    flags, began = fcntl.fcntl(descriptor, fcntl.F_GETFL), time.perf_counter()
+    try:
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+            end = durable.write_at(descriptor, pages, offset)
+        finally:
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        # The file system has no direct writes, or took a part that ends inside a page.
+        _slow_writes[device] = _MOST_SLOW_WRITES
+        return durable.write_at(descriptor, pages, offset)
+    slow = len(pages) < (time.perf_counter() - began) * _SLOW_BYTES_PER_SECOND
+    _slow_writes[device] = max(_slow_writes[device] + (1 if slow else -1), -_MOST_SLOW_WRITES)
+    return end
