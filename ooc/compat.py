@@ -55,10 +55,14 @@ def forget_library_traces() -> None:
     `jnp.add` and its like are jitted, so each kernel of a new shape leaves dozens, and JAX sets no limit.
     Users' own functions keep their traces, and so their compiled code.
     """
-    traces = _private("interpreters.partial_eval.trace_to_jaxpr", "cache_keys", "evict_weakref")
-    for function in {key[0]() for key in traces.cache_keys()}:
-        if str(getattr(function, "__module__", "")).startswith("jax."):
-            traces.evict_weakref(function)
+    for path in ("interpreters.partial_eval.trace_to_jaxpr", "pjit._infer_params_cached"):
+        traces = _private(path, "cache_keys", "evict_weakref")
+        for function in {key[0]() for key in traces.cache_keys()}:
+            if str(getattr(function, "__module__", "")).startswith("jax."):
+                traces.evict_weakref(function)
+    # These keep the arguments' types for thousands of kernels, and are quick to fill again.
+    for name in ("_process_in_axis_resources", "_check_and_canonicalize_out_shardings"):
+        _private(f"pjit.{name}", "cache_clear").cache_clear()
 
 
 def forget_lowerings() -> None:

@@ -42,7 +42,7 @@ def written(path, lengths):
     assert path.read_bytes() == b"".join(pieces)
 
 
-@pytest.mark.parametrize("lengths", [[MIB, 4], [2 * MIB], [3, 5 * MIB + 1, 0, 4], [70_001] * 50])
+@pytest.mark.parametrize("lengths", [[3 * MIB, 4], [2 * MIB], [3, 5 * MIB + 1, 0, 4], [70_001] * 50])
 def test_pieces_of_any_length_make_the_file(direct, tmp_path, lengths):
     written(tmp_path / "x", lengths)
     assert sum(direct) > 0.9 * sum(lengths)
@@ -67,7 +67,7 @@ def test_a_slow_disk_is_soon_written_the_usual_way(direct, tmp_path, monkeypatch
     monkeypatch.setattr(direct_writes, "_SLOW_BYTES_PER_SECOND", 1e30)
     monkeypatch.setattr(direct_writes, "_MOST_SLOW_WRITES", 2)
     for _ in range(4):
-        written(tmp_path / "x", [MIB, 4])
+        written(tmp_path / "x", [2 * MIB, 4])
     assert direct == [MIB, MIB]
 
 

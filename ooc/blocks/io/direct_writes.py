@@ -18,10 +18,11 @@ import numpy as np
 from ooc.blocks.io import durable
 from ooc.blocks.io.uncached import PAGE, SUPPORTED
 
-# The disk takes whole pages from whole pages, so the bytes pass through an aligned buffer of this size.
-_STAGING_BYTES = 2**21
+# The disk takes whole pages from whole pages, so the bytes pass through an aligned buffer. It has at most
+# half the size of the file, since a plan gives a writer room for one chunk, and encoding takes some.
+_MOST_STAGED = 2**21
 # Each write waits for the disk, which pays only for a long one.
-_LEAST_BYTES = 2**20
+_LEAST_STAGED, _LEAST_WRITTEN = 2**20, 2**18
 # On a slower disk the processor is not the limit, and whoever reads the file next gains by the cache.
 _SLOW_BYTES_PER_SECOND, _MOST_SLOW_WRITES = 250e6, 16
 
@@ -32,13 +33,13 @@ _slow_writes: Counter[int] = Counter()
 def fill(descriptor: int, pieces: Iterable[Any], about: int) -> tuple[int, Any]:
     """Write buffers of `about` that many bytes in all to an empty file. Returns their size and the last."""
     device = os.fstat(descriptor).st_dev
-    size, piece = 0, b""
-    if not SUPPORTED or about < _LEAST_BYTES or _slow_writes[device] >= _MOST_SLOW_WRITES:
+    size, piece, staged = 0, b"", min(about // 2 // PAGE * PAGE, _MOST_STAGED)
+    if not SUPPORTED or staged < _LEAST_STAGED or _slow_writes[device] >= _MOST_SLOW_WRITES:
         for piece in pieces:
             size = durable.write_at(descriptor, piece, size)
         return size, piece
-    raw, held = np.empty(_STAGING_BYTES + PAGE, np.uint8), 0
-    staging = raw[-raw.ctypes.data % PAGE :][:_STAGING_BYTES]
+    raw, held = np.empty(staged + PAGE, np.uint8), 0
+    staging = raw[-raw.ctypes.data % PAGE :][:staged]
     for piece in pieces:
         rest = np.frombuffer(piece, np.uint8)
         while len(rest):
@@ -46,7 +47,7 @@ def fill(descriptor: int, pieces: Iterable[Any], about: int) -> tuple[int, Any]:
             staging[held : held + count], rest = rest[:count], rest[count:]
             if (held := held + count) == len(staging):
                 size, held = _write_pages(descriptor, device, staging, size), 0
-    whole = held - held % PAGE if held >= _LEAST_BYTES // 4 else 0
+    whole = held - held % PAGE if held >= _LEAST_WRITTEN else 0
     if whole:
         size = _write_pages(descriptor, device, staging[:whole], size)
     return durable.write_at(descriptor, staging[whole:held], size), piece
