@@ -280,7 +280,7 @@ def _pooled_in_tiles(
     applied: Callable[..., Any], name: str, p: dict, pooled: list[int], shape: Shape, operands: Sequence[Node]
 ) -> Sequence[Node]:
     ndim, fills = len(shape), _fills(name, p, operands)
-    windows: dict[int, Window] = {}
+    windows: dict[tuple[int, int], tuple[int, Window]] = {}
     widths = [(0, 0, 0)] * ndim
     for axis in pooled:
         span = Window(p["window_dilation"][axis], 1).length(p["window_dimensions"][axis])
