@@ -8,7 +8,7 @@ import pytest
 import zarr
 
 import ooc
-from ooc.blocks.io import direct_writes, durable
+from ooc.blocks.io import direct_writes, durable, uncached
 
 MIB = 2**20
 fcntl = pytest.importorskip("fcntl")
@@ -30,8 +30,10 @@ def direct(monkeypatch, tmp_path):
         return pwrite(descriptor, data, offset)
 
     monkeypatch.setattr(os, "pwrite", noted)
-    monkeypatch.setattr(direct_writes, "_slow_writes", direct_writes.Counter())
+    for name in ("_slow_writes", "_paused"):
+        monkeypatch.setattr(direct_writes, name, direct_writes.Counter())
     monkeypatch.setattr(direct_writes, "_SLOW_BYTES_PER_SECOND", 0)
+    monkeypatch.setattr(uncached, "_last_read", {})
     return sizes
 
 
@@ -63,12 +65,22 @@ def test_a_file_system_that_refuses_is_written_the_usual_way(direct, tmp_path, m
     assert not direct
 
 
-def test_a_slow_disk_is_soon_written_the_usual_way(direct, tmp_path, monkeypatch):
+def test_a_slow_disk_is_written_the_usual_way_for_a_while(direct, tmp_path, monkeypatch):
     monkeypatch.setattr(direct_writes, "_SLOW_BYTES_PER_SECOND", 1e30)
     monkeypatch.setattr(direct_writes, "_MOST_SLOW_WRITES", 2)
-    for _ in range(4):
+    monkeypatch.setattr(direct_writes, "_FILES_PAUSED", 3)
+    counts = []
+    for _ in range(5):
         written(tmp_path / "x", [2 * MIB, 4])
-    assert direct == [MIB, MIB]
+        counts.append(len(direct))
+    assert counts == [2, 2, 2, 2, 4]
+
+
+def test_a_disk_that_is_being_read_is_written_the_usual_way(direct, tmp_path, monkeypatch):
+    monkeypatch.setattr(uncached, "_BUSY_SECONDS", 10**6)
+    uncached._note_speed(uncached.Counter(), tmp_path.stat().st_dev, MIB, 0)
+    written(tmp_path / "x", [4 * MIB])
+    assert not direct
 
 
 def test_a_result_is_written_directly_and_zarr_reads_it(direct, tmp_path):

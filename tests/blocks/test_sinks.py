@@ -86,7 +86,7 @@ def test_pieces_join_into_the_padded_chunk(limit):
 
 
 @pytest.mark.parametrize(
-    ("kind", "compressor", "units"), [("npy", None, 0.3), ("array", None, 0.8), ("array", "zstd", 3)]
+    ("kind", "compressor", "units"), [("npy", None, 0.3), ("array", None, 0.3), ("array", "zstd", 3)]
 )
 def test_a_strided_block_is_staged_within_the_planned_memory(kind, compressor, units, tmp_path):
     values = np.random.default_rng(0).random((1024, 2048), FLOAT)

@@ -42,6 +42,13 @@ SUPPORTED = (
 _slow_reads: Counter[int] = Counter()
 # The same for rows, at which a disk may be slow although it is fast on long stretches.
 _slow_rows: Counter[int] = Counter()
+# For each mounted device, when its last direct read ended.
+_last_read: dict[int, float] = {}
+_BUSY_SECONDS = 0.1
+
+
+def is_being_read(device: int) -> bool:
+    return device in _last_read and time.perf_counter() - _last_read[device] < _BUSY_SECONDS
 
 
 def read_uncached(descriptor: int, offset: int, out: np.ndarray) -> range:
@@ -64,7 +71,8 @@ def read_uncached(descriptor: int, offset: int, out: np.ndarray) -> range:
 
 
 def _note_speed(slow_reads: Counter[int], device: int, length: int, began: float) -> None:
-    slow = length < (time.perf_counter() - began) * _SLOW_BYTES_PER_SECOND
+    _last_read[device] = time.perf_counter()
+    slow = length < (_last_read[device] - began) * _SLOW_BYTES_PER_SECOND
     slow_reads[device] = max(slow_reads[device] + (1 if slow else -1), -_MOST_SLOW_READS)
 
 
