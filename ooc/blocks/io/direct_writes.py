@@ -35,11 +35,17 @@ _paused: Counter[int] = Counter()
 _thread = threading.local()
 
 
+def staged_bytes(about: int) -> int:
+    """The memory that writing a file of `about` that many bytes may take."""
+    staged = min(about // 2 // PAGE * PAGE, _MOST_STAGED)
+    return staged if staged >= _LEAST_STAGED else 0
+
+
 def fill(descriptor: int, pieces: Iterable[Any], about: int) -> tuple[int, Any]:
     """Write buffers of `about` that many bytes in all to an empty file. Returns their size and the last."""
     device = os.fstat(descriptor).st_dev
-    size, piece, staged = 0, b"", min(about // 2 // PAGE * PAGE, _MOST_STAGED)
-    if not SUPPORTED or staged < _LEAST_STAGED or not _has_time(device):
+    size, piece, staged = 0, b"", staged_bytes(about)
+    if not SUPPORTED or not staged or not _has_time(device):
         for piece in pieces:
             size = durable.write_at(descriptor, piece, size)
         return size, piece

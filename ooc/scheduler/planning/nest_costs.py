@@ -25,6 +25,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ooc.blocks.boxes import Shape, ceil_div
+from ooc.blocks.io import direct_writes
 from ooc.scheduler.planning.tile_costs import LoadCost, Problem, TileCosts
 from ooc.scheduler.program import Phase
 from ooc.scheduler.reading.costs import Cost
@@ -167,7 +168,10 @@ class Nest:
         # Each reading thread may be decoding a chunk, and each writing thread encoding one.
         on_host = min(readers, steps) * max((load.cost.workspace for load in costs.loads), default=0)
         on_host += writers * costs.staging_bytes
-        on_host += self._chunk_buffer_bytes() + snapshot + self._returned_bytes()
+        if gathering := self._chunk_buffer_bytes():
+            # The chunk that a writer holds then takes all of that, and a direct write needs more.
+            on_host += gathering + writers * direct_writes.staged_bytes(costs.staging_bytes)
+        on_host += snapshot + self._returned_bytes()
         if self.separate:
             # Tiles pass through the host on their way in and on their way out.
             return on_host + buffers(host_kept) + writers * costs.written_bytes, on_device
