@@ -12,7 +12,8 @@ import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from ooc.blocks.io.uncached import PAGE, SUPPORTED, is_being_read
 # The disk takes whole pages from whole pages, so the bytes pass through an aligned buffer. It has at most
 # half the size of the file, since a plan gives a writer room for one chunk, and encoding takes some.
 _MOST_STAGED = 2**21
+# A smaller budget is better spent on tiles than on such buffers beside chunks that were gathered.
+LEAST_BUDGET = 2**26
 # Each write waits for the disk, which pays only for a long one.
 _LEAST_STAGED, _LEAST_WRITTEN = 2**20, 2**18
 # After that many writes under this speed, so many files take the usual way.
@@ -41,11 +44,21 @@ def staged_bytes(about: int) -> int:
     return staged if staged >= _LEAST_STAGED else 0
 
 
+@contextmanager
+def allowed(whether: bool) -> Iterator[None]:
+    """For this thread's files."""
+    _thread.forbidden = not whether
+    try:
+        yield
+    finally:
+        _thread.forbidden = False
+
+
 def fill(descriptor: int, pieces: Iterable[Any], about: int) -> tuple[int, Any]:
     """Write buffers of `about` that many bytes in all to an empty file. Returns their size and the last."""
     device = os.fstat(descriptor).st_dev
     size, piece, staged = 0, b"", staged_bytes(about)
-    if not SUPPORTED or not staged or not _has_time(device):
+    if not SUPPORTED or not staged or getattr(_thread, "forbidden", False) or not _has_time(device):
         for piece in pieces:
             size = durable.write_at(descriptor, piece, size)
         return size, piece

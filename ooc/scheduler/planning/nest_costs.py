@@ -168,10 +168,11 @@ class Nest:
         # Each reading thread may be decoding a chunk, and each writing thread encoding one.
         on_host = min(readers, steps) * max((load.cost.workspace for load in costs.loads), default=0)
         on_host += writers * costs.staging_bytes
-        if gathering := self._chunk_buffer_bytes():
+        gathering = self._chunk_buffer_bytes()
+        if gathering and self.problem.machine.memory >= direct_writes.LEAST_BUDGET:
             # The chunk that a writer holds then takes all of that, and a direct write needs more.
-            on_host += gathering + writers * direct_writes.staged_bytes(costs.staging_bytes)
-        on_host += snapshot + self._returned_bytes()
+            on_host += writers * direct_writes.staged_bytes(costs.staging_bytes)
+        on_host += gathering + snapshot + self._returned_bytes()
         if self.separate:
             # Tiles pass through the host on their way in and on their way out.
             return on_host + buffers(host_kept) + writers * costs.written_bytes, on_device

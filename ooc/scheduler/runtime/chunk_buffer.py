@@ -8,6 +8,7 @@ import threading
 import numpy as np
 
 from ooc.blocks.boxes import Shape, box_at, chunks_in, corner
+from ooc.blocks.io import direct_writes
 from ooc.blocks.sink import Sink
 from ooc.scheduler.runtime.buffers import new_buffer
 
@@ -15,8 +16,8 @@ from ooc.scheduler.runtime.buffers import new_buffer
 class ChunkBuffer:
     """Tiles may come from several threads, each exactly once."""
 
-    def __init__(self, sink: Sink) -> None:
-        self._sink = sink
+    def __init__(self, sink: Sink, budget: int = 0) -> None:
+        self._sink, self._may_write_directly = sink, budget >= direct_writes.LEAST_BUDGET
         self._lock = threading.Lock()
         # Each partly filled chunk, and how many elements it still lacks.
         self._chunks: dict[Shape, np.ndarray] = {}
@@ -67,7 +68,8 @@ class ChunkBuffer:
                 if self._lacking[index]:
                     continue
                 del self._chunks[index], self._lacking[index]
-            sink.write(first, buffer)
+            with direct_writes.allowed(self._may_write_directly):
+                sink.write(first, buffer)
             with self._lock:
                 self._spares.append(buffer)
 

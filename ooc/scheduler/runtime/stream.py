@@ -97,7 +97,7 @@ class Stream:
         self._stage, self._sinks, self._workshop, self._clock = stage, sinks, workshop, clock
         self._kernels, self._prefetcher = kernels, prefetcher
         self._on_step, self._on_last_request = on_step, on_last_request
-        self._chunk_buffers = [ChunkBuffer(sink) for sink in sinks]
+        self._chunk_buffers = [ChunkBuffer(sink, workshop.machine.memory) for sink in sinks]
         self._one_step = math.prod(stage.counts) == 1
         self._writes: deque[Future] = deque()
         self._states: dict[tuple[int, Shape], State] = {}
