@@ -7,7 +7,6 @@ rewrites the chunks that they touch.
 
 from __future__ import annotations
 
-import itertools
 import math
 import uuid
 from collections.abc import Sequence
@@ -20,7 +19,7 @@ from jax import lax
 from jax.extend.core import Literal
 
 from ooc import graph
-from ooc.blocks.boxes import Shape
+from ooc.blocks.boxes import Shape, box_at, chunks_in
 from ooc.bridge.equations import Equation, is_key
 from ooc.bridge.loops.counters import window_shape
 from ooc.bridge.loops.keeping import LoopRunner, written
@@ -116,19 +115,14 @@ class Patched:
 
     def change(self, start: np.ndarray, window: np.ndarray) -> None:
         first = [0] * window.ndim if self._runner.rehearsal else start.tolist()
-        sides = list(zip(first, window.shape, self._chunk, strict=True))
-        last = [at + n for at, n, _ in sides]
-        for origin in itertools.product(*(range(at - at % step, at + n, step) for at, n, step in sides)):
-            ends = [
-                min(at + n, size) for at, n, size in zip(origin, self._chunk, self._sink.shape, strict=True)
-            ]
-            block = np.empty(np.subtract(ends, origin), window.dtype)
+        for index, in_chunk, in_window in chunks_in(box_at(first, window.shape), self._chunk):
+            origin = tuple(i * n for i, n in zip(index, self._chunk, strict=True))
+            sides = zip(origin, self._chunk, self._sink.shape, strict=True)
+            block = np.empty([min(n, size - at) for at, n, size in sides], window.dtype)
             self._runner.note(None, block.nbytes, block.nbytes, block.nbytes)
             if not self._runner.rehearsal:
-                self._sink.reader().read(tuple(map(slice, origin, ends)), block)
-                low, high = np.maximum(origin, first), np.minimum(ends, last)
-                changed = window[tuple(map(slice, low - first, high - first))]
-                block[tuple(map(slice, low - origin, high - origin))] = changed
+                self._sink.reader().read(box_at(origin, block.shape), block)
+                block[in_chunk] = window[in_window]
                 self._sink.write(origin, block)
 
     def finished(self) -> Node:
