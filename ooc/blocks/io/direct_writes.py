@@ -56,9 +56,9 @@ def allowed(whether: bool) -> Iterator[None]:
 
 def fill(descriptor: int, pieces: Iterable[Any], about: int) -> tuple[int, Any]:
     """Write buffers of `about` that many bytes in all to an empty file. Returns their size and the last."""
-    device = os.fstat(descriptor).st_dev
     size, piece, staged = 0, b"", staged_bytes(about)
-    if not SUPPORTED or not staged or getattr(_thread, "forbidden", False) or not _has_time(device):
+    is_wanted = SUPPORTED and staged and not getattr(_thread, "forbidden", False)
+    if not is_wanted or not _has_time(device := os.fstat(descriptor).st_dev):
         for piece in pieces:
             size = durable.write_at(descriptor, piece, size)
         return size, piece
